@@ -1,0 +1,1 @@
+"""The reference DTensor, tensor parallelism, `fully_shard`, pipeline and swap optimizer."""

@@ -1,0 +1,58 @@
+"""Find the user's own source line behind a call that went through torch."""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    """A line of source. It prints as `train.py:41 in log_loss`."""
+
+    file: str
+    line: int
+    function: str
+
+    @property
+    def location(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+    def __str__(self) -> str:
+        return f"{self.location} in {self.function}"
+
+
+UNKNOWN_SITE = Site("<unknown>", 0, "<unknown>")
+
+
+def _package_directory(name: str) -> str:
+    spec = importlib.util.find_spec(name)
+    assert spec is not None and spec.origin is not None
+    return os.path.dirname(spec.origin) + os.sep
+
+
+_LIBRARIES = (*map(_package_directory, ("torch", "hyper_parallel", "_pytest", "pluggy")), "<")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_verdicts: dict[str, bool] = {}
+
+
+def is_user_file(path: str) -> bool:
+    """Whether `path` lies outside torch, pytest, this package and the standard library."""
+    verdict = _verdicts.get(path)
+    if verdict is None:
+        standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+        generated = "torchinductor_" in path
+        verdict = _verdicts[path] = not (standard or generated or path.startswith(_LIBRARIES))
+    return verdict
+
+
+def user_site() -> Site:
+    """The innermost user frame of this thread."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code: CodeType = frame.f_code
+        if _verdicts.get(code.co_filename) is not False and is_user_file(code.co_filename):
+            return Site(code.co_filename, frame.f_lineno, code.co_name)
+        frame = frame.f_back
+    return UNKNOWN_SITE
