@@ -1,0 +1,29 @@
+"""A tensor spread over a device mesh. See docs/dtensor.md."""
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from . import dispatch as dispatch
+from .distribute import distribute_module, distribute_tensor, local_map
+from .dtensor import DTensor
+from .factories import empty, full, ones, rand, randn, zeros
+from .placements import InnerShard, Partial, Placement, Replicate, Shard
+
+__all__ = [
+    "DTensor",
+    "DeviceMesh",
+    "InnerShard",
+    "Partial",
+    "Placement",
+    "Replicate",
+    "Shard",
+    "distribute_module",
+    "distribute_tensor",
+    "empty",
+    "full",
+    "init_device_mesh",
+    "local_map",
+    "ones",
+    "rand",
+    "randn",
+    "zeros",
+]

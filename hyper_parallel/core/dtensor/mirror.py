@@ -1,0 +1,68 @@
+"""Views that could not be views.
+
+`x[2:7]` on a sharded dim is a view of a gathered copy of `x`. A `Mirror` keeps the two in step:
+a write to the copy goes back to `x` at once, and a write to `x` marks the copy stale, so that it
+is gathered again when it is next used. Refreshing at once instead would make the collectives
+depend on when each rank's garbage collector frees the view.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from .layout import Layout
+from .route import move
+
+# Empty in most programs, and then a write costs only this lookup.
+live_mirrors: set[weakref.ref["Mirror"]] = set()
+
+
+def write_back(local: Tensor, layout: Layout, copy: Tensor, copy_layout: Layout) -> None:
+    values = move(copy, copy_layout, layout)
+    for dim, stride in enumerate(local.stride()):
+        if stride == 0 and local.shape[dim] > 1:
+            local, values = local.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+    local.copy_(values)
+
+
+class Mirror:
+    def __init__(
+        self,
+        local: Tensor,
+        layout: Layout,
+        parent: "Mirror | None",
+        copy: Tensor,
+        copy_layout: Layout,
+    ) -> None:
+        self.local, self.layout, self.parent = local, layout, parent
+        self.copy, self.copy_layout = copy, copy_layout
+        self.storage = local.untyped_storage()
+        self.stale = False
+        live_mirrors.add(weakref.ref(self, live_mirrors.discard))
+
+    def refresh(self) -> None:
+        if self.parent is not None:
+            self.parent.refresh()
+        if self.stale:
+            with torch.no_grad():
+                write_back(self.copy, self.copy_layout, self.local, self.layout)
+            _mark_stale(self.copy, self)
+            self.stale = False
+
+
+def _mark_stale(local: Tensor, writer: Mirror | None) -> None:
+    storage = local.untyped_storage()
+    for reference in list(live_mirrors):
+        mirror = reference()
+        if mirror is not None and mirror is not writer and mirror.storage is storage:
+            mirror.stale = True
+
+
+def note_write(local: Tensor, mirror: Mirror | None) -> None:
+    """Pass on a write to `local`, which is a view of `mirror`'s copy, if there is one."""
+    _mark_stale(local, None)
+    while mirror is not None:
+        write_back(mirror.local, mirror.layout, mirror.copy, mirror.copy_layout)
+        _mark_stale(mirror.local, mirror)
+        mirror = mirror.parent
