@@ -1,0 +1,83 @@
+"""Calls in words: which ones a finding points at, and what each rank did up to there."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hyper_parallel.testing.findings import Evidence, spans
+from hyper_parallel.testing.pages import human_bytes
+from hyper_parallel.testing.report.trace import TestTrace, TracedCall
+
+LISTED_CALLS = 16
+CALLS_AFTER_FINDING = 3
+
+
+class Culprit(NamedTuple):
+    """A piece of evidence, and the index of its call. A line that is no call has None."""
+
+    evidence: Evidence
+    position: int | None
+
+
+class Row(NamedTuple):
+    numbers: str
+    kind: str
+    text: str
+    site: str
+    marked: bool
+
+
+class Listing(NamedTuple):
+    ranks: list[int]
+    rows: tuple[Row, ...]
+
+
+def describe(call: TracedCall) -> str:
+    """`broadcast from rank 0 on [0-3], 4 KiB of float32`."""
+    text = call.kind
+    other = call.root if call.peer is None else call.peer
+    if other is not None:
+        text += f" {'from' if call.kind in ('recv', 'broadcast', 'scatter') else 'to'} rank {other}"
+    if call.peer is None:
+        text += f" on [{spans(call.ranks)}]"
+    if call.nbytes:
+        text += f", {human_bytes(call.nbytes)}"
+        if call.dtype:
+            text += f" of {str(call.dtype).removeprefix('torch.')}"
+    return text if call.end is not None else f"{text}, never completed"
+
+
+def find_culprits(trace: TestTrace) -> list[Culprit]:
+    """Match each piece of evidence with its rank's latest call from that line, unfinished first."""
+    culprits = []
+    for evidence in trace.finding.evidence if trace.finding else ():
+        if 0 <= evidence.rank < len(trace.calls):
+            matches = [
+                (call.end is None, position)
+                for position, call in enumerate(trace.calls[evidence.rank])
+                if call.site == evidence.site
+            ]
+            culprits.append(Culprit(evidence, max(matches)[1] if matches else None))
+    return culprits
+
+
+def list_calls(trace: TestTrace, culprits: Sequence[Culprit]) -> list[Listing]:
+    """Each rank's last calls. Ranks that did the same share a listing, and the odd ones lead."""
+    folded: dict[tuple[Row, ...], list[int]] = {}
+    for rank, calls in enumerate(trace.calls):
+        marked = {p for evidence, p in culprits if evidence.rank == rank and p is not None}
+        if calls:
+            folded.setdefault(_rows(calls, marked), []).append(rank)
+    return sorted(
+        (Listing(ranks, rows) for rows, ranks in folded.items()),
+        key=lambda listing: (not any(row.marked for row in listing.rows), len(listing.ranks)),
+    )
+
+
+def _rows(calls: Sequence[TracedCall], marked: set[int]) -> tuple[Row, ...]:
+    stop = min(max(marked, default=len(calls)) + 1 + CALLS_AFTER_FINDING, len(calls))
+    shown = sorted(marked.union(range(max(stop - LISTED_CALLS, 0), stop)))
+    repeats = itertools.groupby(
+        shown, lambda p: (calls[p].kind, describe(calls[p]), str(calls[p].site), p in marked)
+    )
+    return tuple(Row(spans(p + 1 for p in positions), *same) for same, positions in repeats)

@@ -1,0 +1,119 @@
+"""Lay out one lane of calls for each rank, in a picture whose size does not grow with the calls."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hyper_parallel.testing.pages import human_seconds
+from hyper_parallel.testing.report.calls import Culprit, describe
+from hyper_parallel.testing.report.trace import TracedCall
+
+MOST_SEPARATE_BARS = 1500
+NARROWEST_BAR = 2
+LABEL_HEIGHT = 11
+
+
+class Lane(NamedTuple):
+    rank: int
+    top: int
+    labelled: bool
+    marked: bool
+
+
+class Bar(NamedTuple):
+    kind: str
+    unfinished: bool
+    path: str
+    title: str
+
+
+class Mark(NamedTuple):
+    left: float
+    top: int
+    width: float
+    title: str
+
+
+class Timeline:
+    """The shapes of the picture, in its own units. There must be at least one call."""
+
+    width = 1000
+    # Past the last event there is room for calls that never end, and for marks that have no call.
+    _timed_width = 950
+
+    def __init__(self, calls: Sequence[Sequence[TracedCall]], culprits: Sequence[Culprit]) -> None:
+        everything = list(itertools.chain.from_iterable(calls))
+        self._origin = min(call.start for call in everything)
+        self._seconds = max(max(c.end or c.start for c in everything) - self._origin, 1e-6)
+        self._scale = self._timed_width / self._seconds
+        self.lane_height = max(4, min(24, 704 // len(calls)))
+        self.height = self.lane_height * len(calls)
+        self.unfinished = any(call.end is None for call in everything)
+        self.merged = len(everything) > MOST_SEPARATE_BARS
+
+        marked = {culprit.evidence.rank for culprit in culprits}
+        stride = math.ceil(LABEL_HEIGHT / self.lane_height)
+        self.lanes = [
+            Lane(rank, rank * self.lane_height, rank % stride == 0, rank in marked)
+            for rank in range(len(calls))
+        ]
+        draw = self._merged_bars if self.merged else self._separate_bars
+        self.bars = [bar for lane in self.lanes for bar in draw(lane, calls[lane.rank])]
+        self.marks = [self._mark(culprit, calls[culprit.evidence.rank]) for culprit in culprits]
+
+    @property
+    def ticks(self) -> list[tuple[float, float]]:
+        """Positions and times, at round intervals."""
+        decade = 10 ** math.floor(math.log10(self._seconds / 10))
+        step = next(decade * m for m in (1, 2, 5, 10) if self._seconds / (decade * m) <= 10.5)
+        count = int(self._seconds / step) + 1
+        return [(round(n * step * self._scale, 1), n * step) for n in range(count)]
+
+    def _extent(self, call: TracedCall) -> tuple[float, float]:
+        left = (call.start - self._origin) * self._scale
+        right = self.width if call.end is None else (call.end - self._origin) * self._scale
+        return left, max(right - left, NARROWEST_BAR)
+
+    def _stroke(self, lane: Lane, left: float, width: float) -> str:
+        return f"M{left:.5g} {lane.top + self.lane_height / 2:g}h{width:.4g}"
+
+    def _separate_bars(self, lane: Lane, calls: Sequence[TracedCall]) -> Iterator[Bar]:
+        for number, call in enumerate(calls, 1):
+            left, width = self._extent(call)
+            took = "" if call.end is None else f", {human_seconds(call.end - call.start)}"
+            title = f"rank {lane.rank}, call {number}: {describe(call)}{took}\n{call.site}"
+            # A hairline keeps one call apart from the next.
+            yield Bar(call.kind, call.end is None, self._stroke(lane, left, width - 0.5), title)
+
+    def _merged_bars(self, lane: Lane, calls: Sequence[TracedCall]) -> Iterator[Bar]:
+        counts = Counter((call.kind, call.end is None) for call in calls)
+        # Paint unfinished calls first, then the commonest, so that neither hides the rest.
+        layers = sorted(counts, key=lambda layer: (not layer[1], -counts[layer]))
+        depths = {layer: depth for depth, layer in enumerate(layers)}
+        columns = [-1] * (self.width // NARROWEST_BAR)
+        painted = set()
+        for call in calls:
+            left, width = self._extent(call)
+            depth = depths[call.kind, call.end is None]
+            painted.add((depth, int(left / NARROWEST_BAR), int((left + width) / NARROWEST_BAR)))
+        for depth, first, stop in sorted(painted):
+            columns[first:stop] = [depth] * (stop - first)
+
+        paths = [""] * len(layers)
+        left = 0
+        for depth, run in itertools.groupby(columns):
+            width = len(list(run)) * NARROWEST_BAR
+            if depth >= 0:
+                paths[depth] += self._stroke(lane, left, width)
+            left += width
+        for (kind, unfinished), path in zip(layers, paths, strict=True):
+            title = f"rank {lane.rank}: {counts[kind, unfinished]:,} of {kind}"
+            yield Bar(kind, unfinished, path, title + ", never completed" * unfinished)
+
+    def _mark(self, culprit: Culprit, calls: Sequence[TracedCall]) -> Mark:
+        (rank, action, site), position = culprit
+        left, width = (self.width - 12, 10) if position is None else self._extent(calls[position])
+        title = f"rank {rank}: {action}\n{site or ''}".rstrip()
+        return Mark(round(left - 2, 1), rank * self.lane_height, round(width + 4, 1), title)
