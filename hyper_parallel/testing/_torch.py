@@ -1,0 +1,83 @@
+"""The private parts of torch that the harness uses, in one place."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.utils import _device, _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+HigherOrderOperator = torch._ops.HigherOrderOperator
+without_torch_function = torch._C.DisableTorchFunction
+current_autograd_node = torch._C._current_autograd_node
+current_backward_id = torch._C._current_graph_task_id
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A mode under which `torch.compile` still compiles. Hide its handler from Dynamo."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way to skip costs a microsecond a call.
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Dynamo compiles neither `function` nor what it calls. This costs nothing per call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def dispatch_disabled() -> bool:
+    """Whether this thread is inside `_DisableTorchDispatch`."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+def has_own_dispatch(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def node_number(node: Any) -> int:
+    """Autograd numbers its nodes in the order in which the forward pass made them."""
+    return node._sequence_nr()
+
+
+def operator_schema(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def operator_entry(operator: Any) -> Callable[..., Any]:
+    """What calling `operator` calls, less one Python frame."""
+    return operator._op
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """The kernel that does `operator` by calling other operators, if it has one."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return None
+    return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def treat_as_builtin(stand_in: Callable[..., Any], original: Callable[..., Any]) -> None:
+    """Have TorchScript and `with torch.device(...)` go on knowing a function that is replaced."""
+    _device._device_constructors()
+    if name := _find_builtin(original):
+        _register_builtin(stand_in, name)

@@ -1,0 +1,1 @@
+"""Watch tensor operations on one rank: simulated streams, pinned memory, peak memory."""
