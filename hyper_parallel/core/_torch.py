@@ -1,5 +1,7 @@
 """Every use that `core` makes of torch's private API."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
@@ -31,3 +33,20 @@ def prefer_foreach_for(tensor_type: type) -> None:
     """Let torch's optimizers and clipping batch this type as they do plain tensors."""
     _optimizer_types.append(tensor_type)
     _foreach_utils._foreach_supported_types.append(tensor_type)
+
+
+def step_without_hooks(optimizer_type: type[torch.optim.Optimizer]) -> Callable[..., object]:
+    """A class's `step` as it was written. Making an instance wraps it in the step hooks."""
+    step = optimizer_type.step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__  # type: ignore[attr-defined]
+    return step
+
+
+def share_optimizer_hooks(wrapper: torch.optim.Optimizer, wrapped: torch.optim.Optimizer) -> None:
+    vars(wrapper).update({k: v for k, v in vars(wrapped).items() if k.endswith("_hooks")})
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Tell the schedulers made for `optimizer` that its step has run."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]

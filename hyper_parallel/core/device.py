@@ -83,3 +83,13 @@ def pinned_empty(
         if device.type != "cpu":  # Pinning takes an accelerator, and a CPU does not need it.
             raise
         return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def host_empty(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Host memory that no asynchronous copy will touch, so pageable beside an accelerator.
+
+    When `device` is the CPU, pinning is all that sets host memory apart from device memory.
+    """
+    if device.type == "cpu":
+        return pinned_empty(size, dtype, device)
+    return torch.empty(size, dtype=dtype, device="cpu")

@@ -1,0 +1,165 @@
+"""Bring partitions of state to one device in turn, through two staging buffers.
+
+    fetch stream    | 0 > A | 1 > B |       | 2 > A |
+    current stream          | update 0 |    | update 1 |
+    store stream                       | A > 0 |       | B > 1 |
+
+Note [Staging buffers]
+A and B keep their storage objects but hold memory only during a step. The views into them are
+therefore made once, and a packed transfer costs the host nothing per tensor.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core import device
+from hyper_parallel.core.optimizer.host_state import Fence, HostState, Piece
+from hyper_parallel.core.optimizer.shards import local
+
+ALIGNMENT = 16  # Bytes. Accelerators' kernels vectorise only on aligned tensors.
+
+Transfer = tuple[Tensor, Tensor]  # Host memory, and its place in a staging buffer.
+
+
+class Staged(NamedTuple):
+    """A piece of a parameter, with its state as the update sees it: local, and on the device."""
+
+    param_id: int
+    owner: HostState
+    piece: Piece
+    state: dict[str, Any]
+    transfers: list[Transfer]
+
+
+class Partition:
+    """Pieces of state, packed into one block of pinned memory per dtype."""
+
+    def __init__(self, spans: Sequence[tuple[HostState, int, int]], target: torch.device) -> None:
+        by_dtype = defaultdict(list)
+        for span in spans:
+            by_dtype[span[0].dtype].append(span)
+        self.param_ids = [id(owner.param) for owner, _, _ in spans]
+        self.nbytes = 0
+        self._blocks: list[tuple[Tensor, int]] = []
+        self._pieces: list[tuple[HostState, Piece]] = []
+        for dtype, members in by_dtype.items():
+            unit = max(1, ALIGNMENT // dtype.itemsize)
+            padded = [-((start - stop) // unit) * unit for _, start, stop in members]
+            numel = sum(n * len(span[0].swapped) for n, span in zip(padded, members, strict=True))
+            block, offset = device.pinned_empty(numel, dtype, target), 0
+            for (owner, start, stop), size in zip(members, padded, strict=True):
+                piece = Piece(start, stop, {})
+                for key in owner.swapped:
+                    piece.host[key] = block[offset : offset + stop - start]
+                    offset += size
+                owner.pieces.append(piece)
+                self._pieces.append((owner, piece))
+            self._blocks.append((block, self.nbytes))
+            self.nbytes += block.nbytes
+
+    def stage(self, buffer: Tensor) -> tuple[list[Transfer], list[Staged]]:
+        """Lay this partition over a staging buffer: the packed transfers, and the pieces."""
+        packed = [
+            (block, buffer[offset : offset + block.nbytes].view(block.dtype))
+            for block, offset in self._blocks
+        ]
+        mirrors = {block.dtype: mirror for block, mirror in packed}
+        staged = []
+        for owner, piece in self._pieces:
+            state = {key: local(owner[key]) for key in owner if key not in owner.swapped}
+            transfers = []
+            for key, host in piece.host.items():
+                flat = mirrors[host.dtype].narrow(0, host.storage_offset(), len(host))
+                state[key] = owner.order.unflatten(flat) if len(owner.pieces) == 1 else flat
+                transfers.append((host, flat))
+            staged.append(Staged(id(owner.param), owner, piece, state, transfers))
+        return packed, staged
+
+
+class Pager:
+    """The partitions of one device, and the streams and buffers that move them."""
+
+    def __init__(
+        self, target: torch.device, partitions: list[Partition], fence: Fence, packed: bool
+    ) -> None:
+        self._device, self._partitions = target, partitions
+        self._fence, self._packed = fence, packed
+        self._fetch_stream = device.new_stream(target)
+        self._store_stream = device.new_stream(target)
+        self._nbytes = max(partition.nbytes for partition in partitions)
+        self._buffers: dict[int, Tensor] = {}
+        self._layouts: dict[tuple[Partition, int], tuple[list[Transfer], list[Staged]]] = {}
+
+    def run(self, active: Container[int], update: Callable[[list[Staged]], None]) -> None:
+        """Call `update` on each partition's pieces of the parameters whose ids are `active`."""
+        due = [p for p in self._partitions if any(i in active for i in p.param_ids)]
+        if not due:
+            return
+        try:
+            for side in range(min(2, len(due))):
+                self._allocate(side)
+            self._pipeline([self._visit(p, i % 2, active) for i, p in enumerate(due)], update)
+        except BaseException:
+            device.synchronize(self._device)  # Copies may be under way in either direction.
+            # The traceback holds views of the buffers, so they must stay readable.
+            self._buffers, self._layouts = {}, {}
+            raise
+        for buffer in self._buffers.values():
+            buffer.untyped_storage().resize_(0)
+
+    def _allocate(self, side: int) -> None:
+        if side in self._buffers:
+            self._buffers[side].untyped_storage().resize_(self._nbytes)
+        else:
+            self._buffers[side] = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
+
+    def _visit(
+        self, partition: Partition, side: int, active: Container[int]
+    ) -> tuple[list[Transfer], list[Staged]]:
+        if (partition, side) not in self._layouts:
+            self._layouts[partition, side] = partition.stage(self._buffers[side])
+        transfers, pieces = self._layouts[partition, side]
+        pieces = [piece for piece in pieces if piece.param_id in active]
+        if not self._packed:
+            transfers = [transfer for piece in pieces for transfer in piece.transfers]
+        return transfers, pieces
+
+    def _pipeline(
+        self,
+        visits: list[tuple[list[Transfer], list[Staged]]],
+        update: Callable[[list[Staged]], None],
+    ) -> None:
+        current = device.current_stream(self._device)
+        # Earlier work may still use the buffers' memory, and includes the last step's write-back.
+        fetched = self._fetch(visits[0][0], after=device.record_event(self._device))
+        stored = None
+        for turn, (transfers, pieces) in enumerate(visits):
+            current.wait_event(fetched)
+            if turn + 1 < len(visits):
+                # The next partition takes the buffer that the previous one is leaving.
+                fetched = self._fetch(visits[turn + 1][0], after=stored)
+            try:
+                update(pieces)
+            finally:  # An update that fails half way has already changed some parameters.
+                stored = self._store(transfers, after=device.record_event(self._device))
+        current.wait_event(stored)  # The buffers' memory goes back to the current stream.
+        self._fence.event = stored
+
+    def _fetch(self, transfers: list[Transfer], after: device.Event | None) -> device.Event:
+        if after is not None:
+            self._fetch_stream.wait_event(after)
+        with device.use_stream(self._device, self._fetch_stream):
+            for host, staging in transfers:
+                staging.copy_(host, non_blocking=True)
+        return device.record_event(self._device, self._fetch_stream)
+
+    def _store(self, transfers: list[Transfer], after: device.Event) -> device.Event:
+        self._store_stream.wait_event(after)
+        with device.use_stream(self._device, self._store_stream):
+            for host, staging in transfers:
+                host.copy_(staging, non_blocking=True)
+        return device.record_event(self._device, self._store_stream)

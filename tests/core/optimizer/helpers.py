@@ -1,0 +1,59 @@
+"""Twin optimizers, one swapped and one plain, that are fed the same gradients."""
+
+import torch
+from torch import nn
+
+from hyper_parallel import SwapOptimizerConfig, swap_optimizer
+
+# Odd sizes, one tensor that outweighs the others, and some below `min_numel`.
+SHAPES = [(37, 11), (5,), (101, 43), (), (3, 50, 2), (0, 4), (129,)]
+MATRICES = [(12, 7), (3, 2), (9, 21), (16, 16), (10, 6)]
+
+
+def random_like(tensor, seed):
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator)
+    return torch.empty_like(tensor).copy_(values)
+
+
+def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
+    empty = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+    return [nn.Parameter(random_like(tensor, seed)) for seed, tensor in enumerate(empty)]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def swapped(optimizer, **options):
+    return swap_optimizer(
+        optimizer, SwapOptimizerConfig(**{"swap_times": 5, "min_numel": 16} | options)
+    )
+
+
+def twins(kind=torch.optim.AdamW, shapes=SHAPES, device="cpu", config=None, **arguments):
+    plain, other = (kind(make_params(shapes, device=device), **arguments) for _ in range(2))
+    return plain, swapped(other, **config or {})
+
+
+def set_grads(optimizer, step, skip=()):
+    for index, param in enumerate(params_of(optimizer)):
+        param.grad = None if index in skip else random_like(param, 1000 * (step + 1) + index)
+
+
+def train(*optimizers, steps=range(3), skip=()):
+    for optimizer in optimizers:
+        for step in steps:
+            set_grads(optimizer, step, skip)
+            optimizer.step()
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def assert_same(plain, other):
+    assert_identical(params_of(other), params_of(plain))
+    expected, actual = plain.state_dict(), other.state_dict()
+    assert_identical(actual["state"], expected["state"])
+    assert actual["param_groups"] == expected["param_groups"]
