@@ -38,7 +38,7 @@ class MemoryMeter:
             self._gauge.__exit__(*exception)
 
 
-class _Counted(weakref.ref):  # type: ignore[type-arg]
+class _Counted(weakref.ref):
     __slots__ = ("key", "nbytes")
 
     key: int

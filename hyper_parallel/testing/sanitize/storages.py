@@ -36,7 +36,7 @@ class EarlyFree(NamedTuple):
     site: Site
 
 
-class Block(weakref.ref):  # type: ignore[type-arg]
+class Block(weakref.ref):
     """One storage. `home` is the stream that allocated it, or None if freeing it is always safe."""
 
     __slots__ = ("history", "home", "inherited", "key", "pinned", "recorded")
