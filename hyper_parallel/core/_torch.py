@@ -14,6 +14,7 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+tree_map = _pytree.tree_map
 
 
 def current_mesh() -> device_mesh.DeviceMesh:
@@ -50,3 +51,27 @@ def share_optimizer_hooks(wrapper: torch.optim.Optimizer, wrapped: torch.optim.O
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell the schedulers made for `optimizer` that its step has run."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def run_backward(
+    roots: tuple,
+    gradients: tuple,
+    keep_graph: bool = False,
+    inputs: tuple = (),
+    accumulate: bool = True,
+) -> None:
+    """The engine itself: unlike `autograd.backward`, it reduces a broadcast gradient at a root."""
+    torch.autograd.graph._engine_run_backward(
+        roots,
+        gradients,
+        keep_graph,
+        False,
+        inputs,
+        allow_unreachable=True,
+        accumulate_grad=accumulate,
+    )
+
+
+def group_device(group: dist.ProcessGroup | None) -> torch.device:
+    """A device whose tensors `group` can send: the CPU if it can."""
+    return torch.device(dist.distributed_c10d._get_object_coll_device(group) if group else "cpu")
