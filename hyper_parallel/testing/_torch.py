@@ -8,12 +8,14 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.jit._builtins import _find_builtin, _register_builtin
+from torch.optim.optimizer import _get_value
 from torch.utils import _device, _python_dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 HigherOrderOperator = torch._ops.HigherOrderOperator
+read_step_counter = _get_value
 without_torch_function = torch._C.DisableTorchFunction
 current_autograd_node = torch._C._current_autograd_node
 current_backward_id = torch._C._current_graph_task_id

@@ -1,6 +1,6 @@
 """What an operator does to its arguments, worked out once from its schema."""
 
-import enum
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,15 +15,17 @@ from hyper_parallel.testing._torch import (
 )
 
 
-class Effect(enum.Enum):
-    NOTHING = enum.auto()  # Views, and questions about shape.
-    MAYBE_VIEW = enum.auto()  # `reshape`, `to`: seen undecomposed only in inference mode.
-    ALLOCATE = enum.auto()  # New memory, with nothing written to it.
-    RESIZE = enum.auto()
-    COMPUTE = enum.auto()
-    COPY = enum.auto()
-    TO_HOST = enum.auto()  # The host needs the result, so it waits for the stream.
-    COMMUNICATE = enum.auto()
+class Effect:
+    """Not an enum, whose members take several times as long to look up."""
+
+    NOTHING = "nothing"  # Views, and questions about shape.
+    MAYBE_VIEW = "maybe view"  # `reshape`, `to`: seen undecomposed only in inference mode.
+    ALLOCATE = "allocate"  # New memory, with nothing written to it.
+    RESIZE = "resize"
+    COMPUTE = "compute"
+    COPY = "copy"
+    TO_HOST = "to host"  # The host needs the result, so it waits for the stream.
+    COMMUNICATE = "communicate"
 
 
 _NAMED_EFFECTS = {
@@ -52,9 +54,10 @@ class Operator:
 
     name: str
     call: Callable[..., Any]
-    effect: Effect
+    effect: str
     operands: tuple[tuple[int, str, bool], ...] = ()
     non_blocking_at: int = 0
+    allocates: bool = False
 
     def tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[Any, bool]]:
         found = []
@@ -93,10 +96,12 @@ def describe(overload: Any) -> Operator:
             operands.append((position, argument.name, written))
     names = [argument.name for argument in schema.arguments]
     non_blocking_at = names.index("non_blocking") if effect is Effect.COPY else 0
-    return Operator(name, call, effect, tuple(operands), non_blocking_at)
+    in_place = re.search(r"[^_]_$|_out$", name) or name in ("wait_tensor", "irecv")
+    allocates = not (in_place or namespace == "c10d")
+    return Operator(name, call, effect, tuple(operands), non_blocking_at, allocates)
 
 
-def _uses_data(namespace: str, name: str, effect: Effect, written: bool) -> bool:
+def _uses_data(namespace: str, name: str, effect: str, written: bool) -> bool:
     if effect is Effect.COMMUNICATE:
         # The backend accounts for the buffers. Only these first copy their input.
         copies = name in ("all_reduce", "all_reduce_coalesced", "broadcast")

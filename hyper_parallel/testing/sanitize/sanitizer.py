@@ -1,16 +1,15 @@
 """Check each tensor operation of a rank against the others that may still be running."""
 
 import functools
-import os
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from types import FrameType
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from hyper_parallel.testing._torch import dispatch_disabled
+from hyper_parallel.testing._torch import dispatch_disabled, read_step_counter
 from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.sanitize import reports
 from hyper_parallel.testing.sanitize.clocks import Moment, Step, Timeline, finish
@@ -25,7 +24,9 @@ from hyper_parallel.testing.source import Site, is_user_file, user_site
 
 # Methods that bring a tensor's values to the host without calling an operator.
 _HOST_READS = ("tolist", "numpy", "cpu", "__repr__", "__reduce_ex__")
-_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
+_TOOLS = ("/saferepr.py", "/pdb.py")
+# `Step(...)` without its Python frame.
+_new_step = functools.partial(tuple.__new__, Step)
 
 Use = tuple[Block, bool, Region]
 
@@ -105,54 +106,60 @@ class Sanitizer(Observer):
             self.waited(token._replace(on_host=True))
 
     def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        device, storages, effect = self._device, self._storages, operator.effect
-        if storages.fault:
+        device, effect = self._device, operator.effect
+        if self._storages.fault:
             self._report_free()
-        stream = timeline = device.current
+        stream = device.current
         origin = None
         if device.autograd_left_default or stream is not device.default:
             origin = device.forward_stream()
             if origin:
                 stream.wait(origin.moment())
 
-        uses = self._uses(operator.tensors(args, kwargs))
-        blocks_host = effect is Effect.TO_HOST and not _reads_step_counter()
-        host_uses = [use for use in uses if use[0].pinned]
-        if host_uses:
-            crosses = len(host_uses) < len(uses) or operator.name == "_to_copy"
-            if effect is Effect.COPY and crosses:
-                blocks_host, host_uses = not operator.is_non_blocking(args, kwargs), []
-            elif len(host_uses) == len(uses):
-                timeline, blocks_host, uses = HOST, False, []
-            else:
-                uses = [use for use in uses if not use[0].pinned]
         caller = sys._getframe(2)
         stream.now += 1
-        step = Step(stream, stream.now, operator.name, user_site(), caller.f_code, caller.f_lineno)
-        if host_uses:
-            self._access(step._replace(timeline=HOST), host_uses)
+        step = _new_step(
+            (stream, stream.now, operator.name, user_site(), caller.f_code, caller.f_lineno, False)
+        )
+        uses = self._uses(operator.tensors(args, kwargs))
+        blocks_host = effect is Effect.TO_HOST and not _reads_step_counter()
+        on_host = False
+        if pinned := [use for use in uses if use[0].pinned]:
+            mixed = len(pinned) < len(uses)
+            if effect is Effect.COPY and (mixed or operator.allocates):
+                blocks_host = not operator.is_non_blocking(args, kwargs)
+            else:
+                self._access(step._replace(timeline=HOST), pinned)
+                uses = [use for use in uses if not use[0].pinned]
+                on_host, blocks_host = not mixed, blocks_host and mixed
         self._access(step, uses)
 
         result = operator.call(*args, **kwargs)
 
-        home = None if origin or timeline is HOST else stream
-        for tensor in results(result):
-            storage = storage_of(tensor)
-            if storage is None:
-                continue
-            if id(storage) not in storages.blocks:
-                block = storages.block(storage)
-                storages.allocate(block, home, storage.nbytes())
-                if timeline is stream and not block.pinned and effect not in _WRITES_NO_RESULT:
-                    self._access(step, [(block, True, None)])
-            elif effect is Effect.COMMUNICATE and _is_new(tensor, args):
-                storages.allocate(storages.block(storage), home, 0)
+        if operator.allocates and not on_host:
+            self._allocated(result, step, effect, home=None if origin else stream)
         # A real backend does not tell what it orders, so take it to order all that it could.
         if blocks_host or (effect is Effect.COMMUNICATE and not device.queues):
             finish(stream.moment())
         if origin:
             origin.wait(stream.moment())
         return result
+
+    def _allocated(self, result: Any, step: Step, effect: str, home: Timeline | None) -> None:
+        storages = self._storages
+        for tensor in results(result):
+            storage = storage_of(tensor)
+            # A collective's result is known already, from `posted`. Any other known one is a view.
+            if storage is None or (
+                id(storage) in storages.blocks and effect is not Effect.COMMUNICATE
+            ):
+                continue
+            block = storages.block(storage)
+            if block.pinned:
+                continue
+            storages.allocate(block, home, storage.nbytes())
+            if effect is not Effect.ALLOCATE and effect is not Effect.COMMUNICATE:
+                self._access(step, [(block, True, None)])
 
     def resized(self, storage: torch.UntypedStorage, before: int, after: int) -> None:
         if dispatch_disabled():
@@ -172,6 +179,8 @@ class Sanitizer(Observer):
 
     def _host_reads(self, name: str, tensor: torch.Tensor, *args: object) -> None:
         if threading.get_ident() != self._device.thread or dispatch_disabled():
+            return
+        if name == "__repr__" and _shown_by_a_tool():
             return
         # A wrapper decides for itself when to read: an asynchronous one waits first.
         for block, _, region in self._uses([(tensor, False)]):
@@ -220,18 +229,19 @@ class Sanitizer(Observer):
             self._report(finding)
 
 
-_WRITES_NO_RESULT = (Effect.ALLOCATE, Effect.COMMUNICATE)
-
-
-def _is_new(result: torch.Tensor, args: tuple[Any, ...]) -> bool:
-    return all(result is not argument for argument in results(args))
+def _library_callers() -> Iterator[CodeType]:
+    """The code between here and the user's own line."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        yield frame.f_code
+        frame = frame.f_back
 
 
 def _reads_step_counter() -> bool:
     """Torch's optimizers keep their counters on the host, so reading one waits for no stream."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        if frame.f_code.co_filename.startswith(_OPTIMIZERS):
-            return frame.f_code.co_name == "_get_value"
-        frame = frame.f_back
-    return False
+    return any(code is read_step_counter.__code__ for code in _library_callers())
+
+
+def _shown_by_a_tool() -> bool:
+    """A traceback or a debugger that prints a tensor is no part of the program."""
+    return any(code.co_filename.endswith(_TOOLS) for code in _library_callers())

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from _pytest._io.saferepr import saferepr
 from torch.testing._internal.two_tensor import TwoTensor
 
 from tests.testing.sanitize.helpers import finds, post, sanitizer, side_stream
@@ -122,3 +123,10 @@ def test_the_backend_s_own_operations_are_not_seen():
         post(active, writes=[x])
         with torch._C._DisableTorchDispatch():
             assert x.mul_(2).numpy().sum() == 8
+
+
+def test_a_traceback_may_show_a_buffer():
+    with sanitizer() as active:
+        x = torch.ones(1)
+        post(active, writes=[x])
+        assert saferepr(x) == "tensor([1.])"
