@@ -178,9 +178,11 @@ class Sanitizer(Observer):
         self._report_free()
 
     def _host_reads(self, name: str, tensor: torch.Tensor, *args: object) -> None:
-        if threading.get_ident() != self._device.thread or dispatch_disabled():
-            return
-        if name == "__repr__" and _shown_by_a_tool():
+        if (
+            threading.get_ident() != self._device.thread
+            or dispatch_disabled()
+            or _shown_by_a_tool()
+        ):
             return
         # A wrapper decides for itself when to read: an asynchronous one waits first.
         for block, _, region in self._uses([(tensor, False)]):
