@@ -30,7 +30,11 @@ class Piece(NamedTuple):
     host: dict[str, Tensor]
 
 
-class HostState(MutableMapping[str, Any], dict[str, Any]):
+# Ahead of `dict`, this routes `get`, `items`, `update` and the rest through the item methods.
+_MappingMethods: Any = MutableMapping
+
+
+class HostState(_MappingMethods, dict[str, Any]):
     """What `optimizer.state[param]` holds: an ordinary dict to whoever reads or writes it.
 
     Reading a swapped key waits for the transfers and gives a view of pinned memory. A parameter
@@ -141,4 +145,6 @@ def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def cloned(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return snapshot(value)
     return value.clone() if isinstance(value, Tensor) else value

@@ -88,7 +88,7 @@ def _orthogonalise(group: Group, matrix: Tensor) -> Tensor:
 
 def _descend(param: Tensor, group: Group, direction: Tensor) -> None:
     rows, columns = param.shape
-    lr = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
+    lr: Any = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
     if group["adjust_lr_fn"] in (None, "original"):
         scale = math.sqrt(max(1, rows / columns))
     elif group["adjust_lr_fn"] == "match_rms_adamw":

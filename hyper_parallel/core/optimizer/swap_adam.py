@@ -1,7 +1,5 @@
 """The swap adapter for torch's Adam and AdamW."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
@@ -35,7 +33,7 @@ class AdamAdapter(Adapter):
         )
         return {"step": step, **dict.fromkeys(self.keys if group["amsgrad"] else self.keys[:2])}
 
-    def update(self, batch: Batch, scaling: Mapping[str, Tensor | None]) -> None:
+    def update(self, batch: Batch) -> None:
         for group, work in batch:
             params, grads, states = map(list, zip(*work, strict=True))
             adam(
@@ -48,7 +46,7 @@ class AdamAdapter(Adapter):
                 has_complex=not group["fused"] and any(map(torch.is_complex, params)),
                 beta1=group["betas"][0],
                 beta2=group["betas"][1],
-                grad_scale=local(scaling["grad_scale"]),
-                found_inf=local(scaling["found_inf"]),
+                grad_scale=local(getattr(self.optimizer, "grad_scale", None)),
+                found_inf=local(getattr(self.optimizer, "found_inf", None)),
                 **{name: group[name] for name in _OPTIONS},
             )

@@ -1,7 +1,6 @@
 """The swap adapter for Muon, this package's and torch's."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -31,7 +30,7 @@ class MuonAdapter(Adapter):
     def new_state(self, param: Tensor, group: Group) -> State:
         return dict.fromkeys(self.keys)
 
-    def update(self, batch: Batch, scaling: Mapping[str, Tensor | None]) -> None:
+    def update(self, batch: Batch) -> None:
         # The same optimizer, knowing only this partition.
         part = object.__new__(type(self.optimizer))
         vars(part).update(vars(self.optimizer))

@@ -28,6 +28,7 @@ def _forwarded(name: str) -> Any:
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
+        lambda self: delattr(self.optimizer, name),
     )
 
 
@@ -40,6 +41,9 @@ class SwapOptimizer(DelegatingOptimizer):
 
     param_groups = _forwarded("param_groups")
     state = _forwarded("state")
+    # A `GradScaler` leaves the unscaling to a fused optimizer through these three.
+    grad_scale = _forwarded("grad_scale")
+    found_inf = _forwarded("found_inf")
     _step_supports_amp_scaling = _forwarded("_step_supports_amp_scaling")
 
     def __init__(self, optimizer: Optimizer, config: SwapOptimizerConfig | None = None) -> None:
@@ -60,7 +64,7 @@ class SwapOptimizer(DelegatingOptimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluate(closure)
-        self._engine.step({name: getattr(self, name, None) for name in ("grad_scale", "found_inf")})
+        self._engine.step()
         mark_stepped(self.optimizer)
         return loss
 
@@ -74,10 +78,8 @@ class SwapOptimizer(DelegatingOptimizer):
         """torch's layout, as a copy that later steps leave alone. Swapped state is on the host."""
 
         def copy_state(_: Optimizer, live: StateDict) -> StateDict:
-            return {
-                "state": {name: snapshot(entry) for name, entry in live["state"].items()},
-                "param_groups": [snapshot(group) for group in live["param_groups"]],
-            }
+            groups = [snapshot(group) for group in live["param_groups"]]
+            return {"state": snapshot(live["state"]), "param_groups": groups}
 
         with self.register_state_dict_post_hook(copy_state, prepend=True):
             return super().state_dict()
@@ -96,6 +98,7 @@ class SwapOptimizer(DelegatingOptimizer):
                         where = f"parameter {position} of group {index}"
                         loaded[param] = self._checked(param, group, entry, where)
             self.state.update(self._engine.adopt(loaded))
+            self.state.update({k: cloned(v) for k, v in state.items() if not isinstance(k, Tensor)})
 
     def _checked(
         self, param: Tensor, group: dict[str, Any], saved: Mapping[str, Any], where: str

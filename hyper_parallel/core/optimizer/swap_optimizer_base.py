@@ -50,8 +50,8 @@ class Adapter(ABC):
         """The state before a first update, with `None` for each tensor of zeros in `keys`."""
 
     @abstractmethod
-    def update(self, batch: Batch, scaling: Mapping[str, Tensor | None]) -> None:
-        """Run the optimizer's own update. `scaling` is what a `GradScaler` asks of a fused one."""
+    def update(self, batch: Batch) -> None:
+        """Run the optimizer's own update."""
 
 
 class SwapEngine:
@@ -149,7 +149,7 @@ class SwapEngine:
         ]
 
     @torch.no_grad()
-    def step(self, scaling: Mapping[str, Tensor | None]) -> None:
+    def step(self) -> None:
         active = self._gather()
         self._refresh(active)
         resident: dict[int, list[Work]] = defaultdict(list)
@@ -160,9 +160,9 @@ class SwapEngine:
             if param_id not in self._swapped:
                 tensors = {key: local(value) for key, value in state[param].items()}
                 resident[group].append((*active[param_id][1:], tensors))
-        self._update(resident, scaling)
+        self._update(resident)
         for pager in self._pagers:
-            pager.run(active, partial(self._update_staged, active, scaling))
+            pager.run(active, partial(self._update_staged, active))
 
     def _gather(self) -> Active:
         """The parameters that have a gradient. Raises what the update would raise half way."""
@@ -208,9 +208,7 @@ class SwapEngine:
             return local(param), local(placed_like(param, grad))
         return param, grad
 
-    def _update_staged(
-        self, active: Active, scaling: Mapping[str, Tensor | None], pieces: list[Staged]
-    ) -> None:
+    def _update_staged(self, active: Active, pieces: list[Staged]) -> None:
         work: dict[int, list[Work]] = defaultdict(list)
         for param_id, owner, piece, state, _ in pieces:
             group, param, grad = active[param_id]
@@ -223,9 +221,9 @@ class SwapEngine:
                     elif key == "step" and piece.stop < owner.numel:
                         state[key] = state[key].clone()  # Only the last piece counts the step.
             work[group].append((param, grad, state))
-        self._update(work, scaling)
+        self._update(work)
 
-    def _update(self, work: dict[int, list[Work]], scaling: Mapping[str, Tensor | None]) -> None:
+    def _update(self, work: dict[int, list[Work]]) -> None:
         if work:
             groups = self._optimizer.param_groups
-            self._adapter.update([(groups[index], work[index]) for index in work], scaling)
+            self._adapter.update([(groups[index], work[index]) for index in work])

@@ -1,9 +1,16 @@
 """Twin optimizers, one swapped and one plain, that are fed the same gradients."""
 
-import torch
-from torch import nn
+from itertools import cycle
 
+import torch
+import torch.distributed.tensor as torch_dtensor
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+import hyper_parallel
 from hyper_parallel import SwapOptimizerConfig, swap_optimizer
+from hyper_parallel.core.optimizer.shards import from_shard
 
 # Odd sizes, one tensor that outweighs the others, and some below `min_numel`.
 SHAPES = [(37, 11), (5,), (101, 43), (), (3, 50, 2), (0, 4), (129,)]
@@ -13,12 +20,26 @@ MATRICES = [(12, 7), (3, 2), (9, 21), (16, 16), (10, 6)]
 def random_like(tensor, seed):
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator)
+    if hasattr(tensor, "placements"):
+        library = hyper_parallel if isinstance(tensor, hyper_parallel.DTensor) else torch_dtensor
+        return distribute(library, values, tensor.device_mesh, tensor.placements)
     return torch.empty_like(tensor).copy_(values)
+
+
+def distribute(library, whole, mesh, placements):
+    return library.distribute_tensor(whole, mesh, placements, src_data_rank=None)
 
 
 def make_params(shapes=SHAPES, dtype=torch.float32, device="cpu"):
     empty = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
     return [nn.Parameter(random_like(tensor, seed)) for seed, tensor in enumerate(empty)]
+
+
+def sharded_params(mesh, placements, shapes, library=hyper_parallel):
+    return [
+        nn.Parameter(distribute(library, param.detach(), mesh, placed))
+        for param, placed in zip(make_params(shapes), cycle(placements))
+    ]
 
 
 def params_of(optimizer):
@@ -48,7 +69,15 @@ def train(*optimizers, steps=range(3), skip=()):
             optimizer.step()
 
 
+def whole(value):
+    if not hasattr(value, "full_tensor"):
+        return value
+    shard = value.detach().to_local().to(value.device_mesh.device_type)
+    return from_shard(value, shard).full_tensor()
+
+
 def assert_identical(actual, expected):
+    actual, expected = tree_map(whole, (actual, expected))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
 
 
@@ -57,3 +86,16 @@ def assert_same(plain, other):
     expected, actual = plain.state_dict(), other.state_dict()
     assert_identical(actual["state"], expected["state"])
     assert actual["param_groups"] == expected["param_groups"]
+
+
+class FailingUpdate(TorchDispatchMode):
+    """Runs out of memory at the last operation of `param`'s update."""
+
+    def __init__(self, param):
+        self.param = param
+        super().__init__()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.addcdiv_.default and args[0] is self.param:
+            raise torch.OutOfMemoryError("no room")
+        return func(*args, **kwargs or {})

@@ -134,3 +134,14 @@ def test_a_deep_copy_trains_on_its_own():
     assert_identical(params_of(clone), params_of(plain))
     assert_identical(clone.state_dict()["state"], plain.state_dict()["state"])
     assert_same(plain, swap)
+
+
+def test_what_a_trainer_adds_to_the_state_is_kept():
+    (plain, swap), (_, resumed) = twins(), twins()
+    train(plain, swap)
+    for optimizer in (plain, swap):
+        optimizer.state["epoch"] = 3
+        optimizer.state[params_of(optimizer)[2]]["seen"] = torch.ones(2)
+    train(plain, swap)
+    resumed.load_state_dict(swap.state_dict())
+    assert_identical(resumed.state_dict()["state"], plain.state_dict()["state"])

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hyper_parallel import (
     ChainedOptimizer,
@@ -24,6 +23,7 @@ from hyper_parallel import (
 from tests.core.optimizer.helpers import (
     MATRICES,
     SHAPES,
+    FailingUpdate,
     assert_identical,
     assert_same,
     make_params,
@@ -227,19 +227,6 @@ def test_a_refused_step_changes_nothing():
     assert_same(plain, swap)
     train(plain, swap)
     assert_same(plain, swap)
-
-
-class FailingUpdate(TorchDispatchMode):
-    """Runs out of memory at the last operation of `param`'s update."""
-
-    def __init__(self, param):
-        self.param = param
-        super().__init__()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten.addcdiv_.default and args[0] is self.param:
-            raise torch.OutOfMemoryError("no room")
-        return func(*args, **kwargs or {})
 
 
 def test_a_step_that_fails_half_way_leaves_what_the_plain_optimizer_would():
