@@ -2,6 +2,10 @@
 
 from collections.abc import Callable
 
+import types
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh
@@ -12,6 +16,10 @@ functional_collectives = torch.ops._c10d_functional
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+increment_version = torch._C._increment_version
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_map = _pytree.tree_map
@@ -75,3 +83,29 @@ def run_backward(
 def group_device(group: dist.ProcessGroup | None) -> torch.device:
     """A device whose tensors `group` can send: the CPU if it can."""
     return torch.device(dist.distributed_c10d._get_object_coll_device(group) if group else "cpu")
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch defines the operator only through other operators."""
+    return op._can_decompose() and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
+    with no_torch_function():
+        torch._C._set_conj(target, source.is_conj())
+        torch._C._set_neg(target, source.is_neg())
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def skipping_override_check(function: Any) -> Callable:
+    """A Python function of torch's that does not ask `__torch_function__`, while its callees do."""
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    names = {**function.__globals__, **checks}
+    return types.FunctionType(function.__code__, names, None, function.__defaults__)

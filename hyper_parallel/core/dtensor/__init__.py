@@ -2,7 +2,10 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from . import dispatch as dispatch
+from . import functions as functions
+from .custom import check_sharding, register_sharding
+from .dispatch import ReplicatedFallbackWarning
+from .functions import implicit_replication
 from .distribute import distribute_module, distribute_tensor, local_map
 from .dtensor import DTensor
 from .factories import empty, full, ones, rand, randn, zeros
@@ -25,5 +28,5 @@ __all__ = [
     "ones",
     "rand",
     "randn",
-    "zeros",
+    "zeros", "check_sharding", "register_sharding", "implicit_replication", "ReplicatedFallbackWarning",
 ]

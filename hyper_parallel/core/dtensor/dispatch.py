@@ -1,15 +1,146 @@
-"""Running an operator on DTensors."""
+"""`DTensor.__torch_dispatch__`: find the operator's plan, or make it, and run it."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from .dtensor import DTensor, wrap
+from hyper_parallel.core._torch import OpOverload, is_composite, no_torch_function
+
+from . import handlers
+from .dtensor import DTensor
+from .plan import Plan
+from .rules import pointwise
+from .schema import Operator, describe, unwrap
+from .signature import Rule, Signature, rules
+
+Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
+
+_MAX_PLANS = 16384
+plans: dict[tuple, Any] = {}
+# From `register_sharding`. They win over everything built in.
+user_rules: dict[OpOverload, Rule] = {}
+_handlers: dict[int, Handler] = {}
 
 
-def _dispatch(cls, op, types, args=(), kwargs=None):
-    if op is not torch.ops.aten.detach.default:
-        raise NotImplementedError(f"DTensor has no rule for {op}")
-    return wrap(args[0]._local_tensor.detach(), args[0]._layout)
+class _Trace(threading.local):
+    """While `plans` is a list, each operator adds the plan that it ran, or `None`."""
+
+    plans: list[Plan | None] | None = None
 
 
-DTensor.__torch_dispatch__ = classmethod(_dispatch)
-DTensor.__torch_function__ = torch._C._disabled_torch_function_impl
+trace = _Trace()
+
+
+class ReplicatedFallbackWarning(UserWarning):
+    """An operator has no sharding rule, so its inputs were gathered."""
+
+
+def remember(key: tuple, plan: Any) -> None:
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
+
+
+def forget_plans() -> None:
+    plans.clear()
+    _handlers.clear()
+
+
+def _find_rule(operator: Operator) -> Rule | None:
+    if operator.op in user_rules:
+        return user_rules[operator.op]
+    if operator.name in rules:
+        return rules[operator.name]
+    tags = operator.op.tags
+    if torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags:
+        return pointwise.elementwise
+    return None
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    warnings.warn(
+        f"{name} has no sharding rule, so every rank gathers its inputs and computes all of it; "
+        "register_sharding can add one",
+        ReplicatedFallbackWarning,
+        stacklevel=1,
+    )
+
+
+def _make_plan(operator: Operator, rule: Rule | None, args: Sequence[Any], kwargs: dict) -> Any:
+    grid, call = describe(str(operator.op), args, kwargs, operator.bind, operator.outputs)
+    call.name, call.in_place = operator.name, operator.in_place
+    signature = rule(call) if rule else None
+    if not (signature is None or isinstance(signature, Signature)):
+        return signature
+    plan = Plan(operator, grid, call, signature, args, kwargs)
+    if rule is None and any(plan.sources[index].cuts for index in plan.moves):
+        _warn_once(str(operator.op))
+    return plan
+
+
+def _planned(operator: Operator, rule: Rule | None) -> Handler:
+    by_value = rule not in pointwise.VALUE_BLIND
+
+    def handler(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        parts: list = [operator]
+        shards = unwrap(args, parts, by_value)
+        shard_kwargs = {}
+        if kwargs:
+            parts += kwargs
+            shard_kwargs = dict(zip(kwargs, unwrap(kwargs.values(), parts, by_value), strict=True))
+        key = tuple(parts)
+        plan = plans.get(key)
+        if plan is None:
+            plan = _make_plan(operator, rule, args, kwargs)
+            remember(key, plan)
+        is_plan = type(plan) is Plan
+        if trace.plans is not None:
+            trace.plans.append(plan if is_plan else None)
+        if is_plan:
+            return plan.run(args, kwargs, shards, shard_kwargs)
+        with no_torch_function():
+            return plan(*args, **kwargs)
+
+    return handler
+
+
+def _unplanned(function: Callable) -> Handler:
+    def handler(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if trace.plans is not None:
+            trace.plans.append(None)
+        with no_torch_function():
+            return function(*args, **kwargs)
+
+    return handler
+
+
+def _make_handler(op: OpOverload) -> Handler:
+    operator = Operator(op)
+    if op in user_rules:
+        return _planned(operator, user_rules[op])
+    if special := handlers.special(operator):
+        return _unplanned(special)
+    if operator.name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")):
+        one_by_one = _planned(operator, pointwise.elementwise)
+        return _unplanned(functools.partial(handlers.foreach, operator, one_by_one))
+    # Autograd expands these before they get here, except under inference_mode.
+    if is_composite(op):
+        return _unplanned(op.decompose)
+    return _planned(operator, _find_rule(operator))
+
+
+def _dispatch(
+    cls: type, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: dict | None = None
+) -> Any:
+    handler = _handlers.get(id(op))
+    if handler is None:
+        handler = _handlers[id(op)] = _make_handler(op)
+    return handler(args, kwargs or {})
+
+
+DTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

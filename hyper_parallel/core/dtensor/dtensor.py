@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core._torch import (
     any_requires_grad,
+    copy_lazy_flags,
     make_wrapper,
     no_torch_function,
     prefer_foreach_for,
@@ -151,6 +152,7 @@ class DTensor(Tensor):
     grad_fn = _unhooked("grad_fn")
     is_leaf = _unhooked("is_leaf")
     requires_grad = _unhooked("requires_grad")
+    _version = _unhooked("_version")
     shape = property(lambda self: self._layout.shape)
     ndim = property(lambda self: self._layout.ndim)
     dtype = property(lambda self: self._local_tensor.dtype)
@@ -176,17 +178,6 @@ class DTensor(Tensor):
             Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self._local_tensor, self._layout = value._local_tensor, value._layout
         self._mirror = value._mirror
-
-    def backward(  # type: ignore[override]
-        self,
-        gradient: Tensor | None = None,
-        retain_graph: bool | None = None,
-        create_graph: bool = False,
-        inputs: Any = None,
-    ) -> None:
-        # Through __torch_function__, the whole backward would run with that hook off, and
-        # activation checkpointing would recompute along another path than forward took.
-        torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()  # type: ignore[attr-defined]
@@ -240,10 +231,20 @@ class DTensor(Tensor):
 def wrap(local: Tensor, layout: Layout) -> DTensor:
     """A DTensor around `local` itself: no autograd, communication, copy or check."""
     tensor = make_wrapper(
-        DTensor, layout.shape, layout.stride, None, None, local.dtype, torch.strided, local.device
+        DTensor, layout.shape, layout.stride, layout.start, None, local.dtype, torch.strided, local.device
     )
     tensor._local_tensor = local
     tensor._layout = layout
+    return tensor
+
+
+def wrap_view(local: Tensor, layout: Layout, mirror: Mirror | None) -> DTensor:
+    """As `wrap`, for a shard that may be lazily conjugated or a view of a mirror's copy."""
+    tensor = wrap(local, layout)
+    if local.is_conj() or local.is_neg():
+        copy_lazy_flags(local, tensor)
+    if mirror is not None:
+        tensor._mirror = mirror
     return tensor
 
 
@@ -280,14 +281,12 @@ class _Crossing(NamedTuple):
 
 
 def _carry(tensor: Tensor, source: Layout, target: Layout, to_plain: bool) -> Tensor:
-    local = local_of(tensor)
-    moved = move(local.detach() if local.requires_grad else local, source, target)
-    if to_plain:
-        return moved
-    result = wrap(moved, target)
-    if moved is local and isinstance(tensor, DTensor) and tensor._mirror is not None:
-        result._mirror = tensor._mirror
-    return result
+    if isinstance(tensor, DTensor):
+        local, mirror = local_of(tensor), tensor._mirror
+    else:
+        local, mirror = tensor.detach(), None
+    moved = move(local, source, target)
+    return moved if to_plain else wrap_view(moved, target, mirror if moved is local else None)
 
 
 class _Cross(torch.autograd.Function):

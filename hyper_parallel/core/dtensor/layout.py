@@ -83,11 +83,12 @@ class Grid:
         placements: tuple[Placement, ...],
         shape: tuple[int, ...],
         stride: tuple[int, ...] | None = None,
+        start: int = 0,
     ) -> "Layout":
         """The one `Layout` with these fields. `placements` are already checked."""
         if InnerShard in map(type, placements):
             placements = _drop_needless_inner(placements)
-        key = (placements, shape, dense_stride(shape) if stride is None else stride)
+        key = (placements, shape, dense_stride(shape) if stride is None else stride, start)
         layout = self._layouts.get(key)
         if layout is None:
             layout = self._layouts[key] = Layout(self, *key)
@@ -137,12 +138,15 @@ class Layout:
         placements: tuple[Placement, ...],
         shape: tuple[int, ...],
         stride: tuple[int, ...],
+        start: int,
     ) -> None:
         self.grid = grid
         self.mesh = grid.mesh
         self.placements = placements
         self.shape = torch.Size(shape)
         self.stride = stride
+        # The storage offset that the whole tensor would have.
+        self.start = start
         self.ndim = len(shape)
         self.numel = math.prod(shape)
         self.cuts = cutting_axes(placements)

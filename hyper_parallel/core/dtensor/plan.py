@@ -1,0 +1,238 @@
+"""One operator on one set of layouts: what to move, what to run, and how the results lie."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyper_parallel.core._torch import increment_version
+
+from .dtensor import DTensor, local_of, wrap_view
+from .layout import Grid, Layout, dense_stride
+from .mirror import Mirror, live_mirrors, note_write, write_back
+from .placements import MAX, MIN, PRODUCT
+from .planner import choose
+from .route import move, route
+from .schema import Operator, map_tensors, tensors_in
+from .signature import Call, Chosen, Operand, Signature
+
+
+def arranged(local: Tensor, layout: Layout) -> Tensor:
+    """`local` with its dims in the layout's order in memory.
+
+    Global strides steer torch's own code, so they may depend on nothing that differs between
+    ranks, as a shard's strides do. The shard is made to follow them, and nearly always does.
+    """
+    if layout.order is None:
+        return local.contiguous()
+    ordered = local.permute(layout.order)
+    if ordered.is_contiguous():
+        return local
+    return ordered.contiguous().permute([layout.order.index(dim) for dim in range(layout.ndim)])
+
+
+def order_like(tensors: Sequence[Operand], ndim: int) -> tuple[int, ...] | None:
+    """The memory order of the first of the largest inputs that is not expanded."""
+    alike = [t.layout for t in tensors if t.ndim == ndim and 0 not in t.layout.stride]
+    return max(alike, key=lambda layout: layout.numel).order if alike else None
+
+
+def after_write(tensors: Sequence[Tensor]) -> None:
+    # Autograd may have saved the shard itself, which is not counted below the dispatcher.
+    increment_version([t._local_tensor for t in tensors if isinstance(t, DTensor)])
+    if live_mirrors:
+        for tensor in tensors:
+            if isinstance(tensor, DTensor):
+                note_write(tensor._local_tensor, tensor._mirror)
+
+
+def _identity(layout: Layout, dtype: torch.dtype) -> Any:
+    if MAX not in layout.placements and MIN not in layout.placements:
+        return PRODUCT in layout.placements
+    if dtype is torch.bool:
+        return MIN in layout.placements
+    if dtype.is_floating_point:
+        return math.inf if MIN in layout.placements else -math.inf
+    return torch.iinfo(dtype).max if MIN in layout.placements else torch.iinfo(dtype).min
+
+
+def _listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, (list, tuple)) else [result]
+
+
+class Plan:
+    """`signature` is `None` for an operator that runs on whole tensors."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        grid: Grid,
+        call: Call,
+        signature: Signature | None,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.operator, self.grid, self.tensors = operator, grid, call.tensors
+        # Without a rule, shapes may depend on the values, as those of `nonzero` do.
+        self.shapes_vary = signature is None and bool(grid.axes)
+        self.signature = signature = signature or Signature([])
+        written = [*signature.writes]
+        for name in operator.written:
+            written += _listed(call.get(name))
+        self.written = [index for index, t in enumerate(call.tensors) if t in written]
+        options = signature.options
+        if operator.in_place:
+            options = [option for option in options if option.outputs[0] is option.inputs[0]]
+        self.choice = choose(grid, call.tensors, options, written)
+        self.sources = [tensor.layout for tensor in call.tensors]
+        self.targets = [self.choice.input(i, source) for i, source in enumerate(self.sources)]
+        self.moves = [
+            index
+            for index, (source, target) in enumerate(zip(self.sources, self.targets, strict=True))
+            if source is not target and route(source, target)
+        ]
+        self.whole = not any(self.choice.options)
+        self.idle = not grid.axes or (
+            not signature.takes_empty
+            and any(0 in target.local_shape and target.numel for target in self.targets)
+        )
+        self.layouts: list[Layout | None] | None = None
+        if self.idle or signature.meta:
+            self.sketch = self._run_on_meta(args, kwargs)
+            if not self.shapes_vary:
+                self.layouts = self._layouts(self.sketch, is_global=True)
+        self.kernel: Callable = operator.op
+        self.local_arguments: dict[str, Any] = {}
+        if not self.idle:
+            chosen = Chosen(dict(zip(call.tensors, self.targets, strict=True)), self.layouts or [])
+            if signature.local_arguments and not self.whole:
+                self.local_arguments = signature.local_arguments(chosen)
+            if signature.kernel and not self.whole:
+                self.kernel = signature.kernel(operator.op, chosen)
+        # Nothing to do but call the operator on the shards as they are.
+        self.is_direct = self.kernel is operator.op and not (
+            self.moves or self.idle or self.local_arguments or self.shapes_vary
+        )
+
+    def _run_on_meta(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        operands = iter(self.tensors)
+
+        def to_meta(_: Tensor) -> Tensor:
+            tensor = next(operands)
+            storage = torch.empty(1 << 56, dtype=tensor.dtype, device="meta")
+            return storage.as_strided(tensor.shape, tensor.layout.stride, tensor.layout.start)
+
+        args, kwargs = map_tensors(to_meta, args, kwargs)
+        if "device" in kwargs:
+            kwargs.update(device="meta", pin_memory=None)
+        if self.operator.name == "view" and "size" in self.operator.positions:
+            return args[0].reshape(args[1])
+        return self.operator.op(*args, **kwargs)
+
+    def _layouts(self, result: Any, is_global: bool) -> list[Layout | None]:
+        layouts: list[Layout | None] = []
+        for index, output in enumerate(_listed(result)):
+            if not isinstance(output, Tensor):
+                layouts.append(None)
+                continue
+            shape = output.shape if is_global else self.choice.global_shape(index, output.shape)
+            if self.whole or self.signature.meta:
+                stride = output.stride()
+            else:
+                keeps = self.signature.keeps_order
+                stride = dense_stride(shape, order_like(self.tensors, len(shape)) if keeps else None)
+            start = output.storage_offset() if is_global else 0
+            layouts.append(self.grid.layout(self.choice.placements(index), shape, stride, start))
+        return layouts
+
+    def run(self, args: Sequence[Any], kwargs: dict, shards: list, shard_kwargs: dict) -> Any:
+        mirror = args[0]._mirror if self.operator.is_view else None
+        if self.moves or self.written:
+            tensors = tensors_in(args, kwargs)
+            moved = self._move(tensors)
+        if self.moves:
+            remaining = iter(moved)
+            shards, shard_kwargs = map_tensors(lambda _: next(remaining), args, kwargs)
+            if self.operator.is_view and 0 in self.moves:
+                mirror = Mirror(local_of(args[0]), self.sources[0], mirror, moved[0], self.targets[0])
+        for name, value in self.local_arguments.items():
+            position = self.operator.positions[name]
+            if position < len(shards):
+                shards[position] = value
+            else:
+                shard_kwargs[name] = value
+        if self.idle:
+            result = self._fill_in(kwargs.get("device") or tensors_in(shards, shard_kwargs)[0].device)
+        elif self.operator.name == "view":
+            result, mirror = self._view(shards, mirror)
+        else:
+            result = self.kernel(*shards, **shard_kwargs)
+        if self.written:
+            for index in self.written:
+                if index in self.moves:
+                    local = local_of(tensors[index])
+                    write_back(local, self.sources[index], moved[index], self.targets[index])
+            after_write([tensors[index] for index in self.written])
+            if self.operator.in_place:
+                return args[0] if self.operator.outputs else None
+        return self._wrap(result, mirror)
+
+    def _move(self, tensors: list[Tensor]) -> list[Tensor]:
+        moved = [local_of(tensor) for tensor in tensors]
+        done: dict[tuple[int, Layout], Tensor] = {}
+        for index in self.moves:
+            target = self.targets[index]
+            key = (id(tensors[index]), target)
+            if key not in done:
+                done[key] = arranged(move(moved[index], self.sources[index], target), target)
+            moved[index] = done[key]
+        return moved
+
+    def _view(self, shards: list, mirror: Mirror | None) -> tuple[Tensor, Mirror | None]:
+        try:
+            return self.kernel(*shards), mirror
+        except RuntimeError:
+            # The shard's strides forbid what the global strides may allow.
+            copy, layout = shards[0].contiguous(), self.targets[0]
+            return self.kernel(copy, *shards[1:]), Mirror(shards[0], layout, mirror, copy, layout)
+
+    def _fill_in(self, device: torch.device) -> Any:
+        outputs = [
+            torch.full(layout.local_shape, _identity(layout, like.dtype), dtype=like.dtype, device=device)
+            if layout
+            else like
+            for like, layout in zip(_listed(self.sketch), self.layouts or (), strict=True)
+        ]
+        return type(self.sketch)(outputs) if isinstance(self.sketch, (list, tuple)) else outputs[0]
+
+    def _wrap(self, result: Any, mirror: Mirror | None) -> Any:
+        if self.shapes_vary:
+            [result], _ = map_tensors(lambda t: self._wrap_whole(t, mirror), [result], {})
+            return tuple(result) if self.operator.outputs > 1 else result
+        if self.layouts is None:
+            self.layouts = self._layouts(result, is_global=False)
+        if isinstance(result, Tensor):
+            return self._wrap_one(result, self.layouts[0], mirror)
+        if not isinstance(result, (list, tuple)):
+            return result
+        pairs = zip(result, self.layouts, strict=True)
+        return type(result)([self._wrap_one(local, layout, mirror) for local, layout in pairs])
+
+    def _wrap_whole(self, local: Tensor, mirror: Mirror | None) -> Tensor:
+        if local.layout is not torch.strided:
+            raise NotImplementedError(
+                f"{self.operator.op} gives a {local.layout} tensor, which a DTensor cannot hold; "
+                "call full_tensor() first"
+            )
+        start = int(local.storage_offset()) if self.operator.is_view else 0
+        layout = self.grid.layout(self.grid.replicated, local.shape, local.stride(), start)
+        return self._wrap_one(local, layout, mirror)
+
+    def _wrap_one(self, local: Any, layout: Layout | None, mirror: Mirror | None) -> Any:
+        if layout is None or local is None:
+            return local
+        if not self.operator.is_view and self.grid.axes and layout.is_dense:
+            local = arranged(local, layout)
+        return wrap_view(local, layout, mirror)

@@ -1,0 +1,65 @@
+"""Losses. A mean over shards weighs each by what it holds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..placements import SUM, without_partial
+from ..signature import Call, Chosen, Signature, labelled, rule
+from .pointwise import elementwise
+from .reduction import share_of
+
+NONE, MEAN, TOTAL = range(3)
+
+
+@rule("""
+    mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
+    binary_cross_entropy_with_logits mse_loss_backward smooth_l1_loss_backward huber_loss_backward
+    soft_margin_loss_backward binary_cross_entropy_backward
+""")
+def _elementwise_loss(call: Call) -> Signature | None:
+    if call.self.shape != call.target.shape:
+        return None
+
+    def kernel(op: Callable, chosen: Chosen) -> Callable:
+        dims = range(call.self.ndim) if call.reduction == MEAN else ()
+        return share_of(chosen.inputs[call.self], dims)(op)
+
+    reduces = call.reduction != NONE and not call.name.endswith("backward")
+    fields: dict[str, Any] = {"outputs": [[]], "reduce": SUM} if reduces else {}
+    return elementwise(call, kernel=kernel, takes_empty=False, **fields)
+
+
+def _samples(call: Call) -> tuple[dict[Any, list], list]:
+    """Scores are (batch, classes, ...) and targets (batch, ...); the classes stay whole."""
+    target = call.target.labels() if call.self.ndim > 1 else []
+    return {call.self: [*target[:1], None, *target[1:]], call.target: target}, target
+
+
+@rule("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(call: Call) -> Signature | Callable:
+    inputs, target = _samples(call)
+    if call.reduction == NONE:
+        return labelled(call, inputs, [target, None])
+    signature = labelled(call, inputs, [[], []], reduce=SUM)
+    if call.reduction == TOTAL or not signature.options:
+        return signature
+    op = getattr(torch.ops.aten, call.name)
+
+    # The divisor leaves out ignored targets, so the shapes do not give it.
+    def mean(scores: Tensor, target: Tensor, weight: Any, _: int, ignored: int) -> tuple:
+        both: Any = torch.stack(op(scores, target, weight, TOTAL, ignored))
+        total, count = both.redistribute(placements=without_partial(both.placements)).unbind()
+        return total / count, count
+
+    return mean
+
+
+@rule("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(call: Call) -> Signature:
+    inputs, target = _samples(call)
+    if call.reduction == NONE:
+        inputs[call.grad_output] = target
+    return labelled(call, inputs, [inputs[call.self]])
