@@ -28,5 +28,9 @@ __all__ = [
     "ones",
     "rand",
     "randn",
-    "zeros", "check_sharding", "register_sharding", "implicit_replication", "ReplicatedFallbackWarning",
+    "zeros",
+    "check_sharding",
+    "register_sharding",
+    "implicit_replication",
+    "ReplicatedFallbackWarning",
 ]

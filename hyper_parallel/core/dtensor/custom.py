@@ -51,7 +51,9 @@ def _adapt(function: Callable, op: OpOverload) -> Callable[[Call], Signature]:
         options = []
         for outputs, inputs in function(*call.given[0], **call.given[1]):
             inputs = [placement for placement in inputs if placement is not None]
-            if len(inputs) != len(call.tensors) or (call.outputs > 1 and len(outputs) != call.outputs):
+            if len(inputs) != len(call.tensors) or (
+                call.outputs > 1 and len(outputs) != call.outputs
+            ):
                 raise ValueError(
                     f"the sharding rule of {op} gave {len(inputs)} input and {len(outputs)} output "
                     f"placements; give one for each of its {len(call.tensors)} tensors and "
@@ -120,7 +122,9 @@ def check_sharding(
         return [value for value in values if value is not None]
 
     expected = run([whole.detach().clone() for whole in wholes])
-    numbers = random.Random(0).sample(range(total), max_trials) if total > max_trials else range(total)
+    numbers = (
+        random.Random(0).sample(range(total), max_trials) if total > max_trials else range(total)
+    )
     for number in numbers:
         placements = []
         for options in choices:

@@ -231,7 +231,14 @@ class DTensor(Tensor):
 def wrap(local: Tensor, layout: Layout) -> DTensor:
     """A DTensor around `local` itself: no autograd, communication, copy or check."""
     tensor = make_wrapper(
-        DTensor, layout.shape, layout.stride, layout.start, None, local.dtype, torch.strided, local.device
+        DTensor,
+        layout.shape,
+        layout.stride,
+        layout.start,
+        None,
+        local.dtype,
+        torch.strided,
+        local.device,
     )
     tensor._local_tensor = local
     tensor._layout = layout

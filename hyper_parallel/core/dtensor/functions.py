@@ -63,7 +63,9 @@ def _has_plain_tensor(values: Any) -> bool:
         kind = type(value)
         if kind is DTensor or kind is int or kind is float:
             continue
-        if isinstance(value, Tensor) or ((kind is list or kind is tuple) and _has_plain_tensor(value)):
+        if isinstance(value, Tensor) or (
+            (kind is list or kind is tuple) and _has_plain_tensor(value)
+        ):
             return True
     return False
 
@@ -208,7 +210,9 @@ def _install_shortcuts(names: str, by_value: bool) -> None:
 
 handlers.update(dict.fromkeys(fused.FUSED, _run_fused))
 handlers[functional.embedding] = _run_embedding
-handlers.update(dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _run_backward))
+handlers.update(
+    dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _run_backward)
+)
 _install_shortcuts(
     """
     add sub mul div truediv pow neg abs sqrt rsqrt exp log sin cos tanh sigmoid reciprocal sign

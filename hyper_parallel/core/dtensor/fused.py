@@ -57,7 +57,9 @@ def _einsum(call: Call) -> Signature | None:
         before, ellipsis, after = term.partition("...")
         return [*before, *(range(-dots, 0) if ellipsis else ()), *after]
 
-    labels = {t: expand(term, t.ndim - len(term) + 3) for t, term in zip(call.tensors, terms, strict=True)}
+    labels = {
+        t: expand(term, t.ndim - len(term) + 3) for t, term in zip(call.tensors, terms, strict=True)
+    }
     if any(len(names) != t.ndim or len(set(names)) != t.ndim for t, names in labels.items()):
         return None
     sizes: dict[Any, int] = {}
@@ -66,7 +68,9 @@ def _einsum(call: Call) -> Signature | None:
     if not arrow:
         output = "..." + "".join(sorted(c for c in string.ascii_letters if equation.count(c) == 1))
     dots = len({name for names in labels.values() for name in names if isinstance(name, int)})
-    factors = {t: t.broadcast([sizes.get(n, 1) for n in names], names) for t, names in labels.items()}
+    factors = {
+        t: t.broadcast([sizes.get(n, 1) for n in names], names) for t, names in labels.items()
+    }
     return product(call, factors, expand(output, dots))
 
 
@@ -77,7 +81,9 @@ def _attention(call: Call) -> Signature | None:
         return None
     inputs = attention(call, query, call.get("attn_mask"))
     heads = query.ndim - 3
-    grouped = {heads: [t.shape[heads] for t in (query, key, value)]} if call.get("enable_gqa") else None
+    grouped = (
+        {heads: [t.shape[heads] for t in (query, key, value)]} if call.get("enable_gqa") else None
+    )
     return labelled(call, inputs, [inputs[query]], scaled=grouped, keeps_order=True)
 
 
@@ -133,13 +139,20 @@ class FusedPlan:
             for given, own in zip(found, gradient_layout(source).placements, strict=True)
         ]
         layout = self.grid.layout
-        return source, target, layout(tuple(wanted), source.shape), layout(tuple(found), source.shape)
+        return (
+            source,
+            target,
+            layout(tuple(wanted), source.shape),
+            layout(tuple(found), source.shape),
+        )
 
     def output_layout(self, local: Tensor) -> Layout:
         if self.output is None:
             shape = self.choice.global_shape(0, local.shape)
             order = order_like(self.tensors[:1], len(shape)) if self.keeps_order else None
-            self.output = self.grid.layout(self.choice.placements(0), shape, dense_stride(shape, order))
+            self.output = self.grid.layout(
+                self.choice.placements(0), shape, dense_stride(shape, order)
+            )
         return self.output
 
     def run(self, args: Any, kwargs: dict) -> DTensor:
@@ -155,7 +168,9 @@ class FusedPlan:
 
 def _attend_to_nothing(query: Tensor, *others: Tensor) -> Tensor:
     """Attention kernels fail on empty shards. Backward must still reach every input."""
-    nothing = functools.reduce(torch.add, [t.sum() for t in (query, *others) if t.is_floating_point()])
+    nothing = functools.reduce(
+        torch.add, [t.sum() for t in (query, *others) if t.is_floating_point()]
+    )
     return nothing.to(query.dtype).expand(*query.shape[:-1], others[1].shape[-1])
 
 

@@ -132,7 +132,9 @@ def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: A
 
     def rows(indices: list[int], each: Callable, scalar: Callable) -> list:
         return [
-            [each(arg[index]) for index in indices] if isinstance(arg, list) and arg else scalar(arg)
+            [each(arg[index]) for index in indices]
+            if isinstance(arg, list) and arg
+            else scalar(arg)
             for arg in args
         ]
 
@@ -141,7 +143,13 @@ def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: A
         shards = rows(batch, local_of, whole)
         outputs = operator.op(*shards, **{name: whole(value) for name, value in kwargs.items()})
         for name in operator.written:
-            after_write([args[operator.positions[name]][index] for index in batch if args[operator.positions[name]]])
+            after_write(
+                [
+                    args[operator.positions[name]][index]
+                    for index in batch
+                    if args[operator.positions[name]]
+                ]
+            )
         for index, output in zip(batch, outputs or (), strict=False):
             first = columns[0][index]
             if isinstance(first, DTensor):

@@ -142,7 +142,9 @@ class Plan:
                 stride = output.stride()
             else:
                 keeps = self.signature.keeps_order
-                stride = dense_stride(shape, order_like(self.tensors, len(shape)) if keeps else None)
+                stride = dense_stride(
+                    shape, order_like(self.tensors, len(shape)) if keeps else None
+                )
             start = output.storage_offset() if is_global else 0
             layouts.append(self.grid.layout(self.choice.placements(index), shape, stride, start))
         return layouts
@@ -156,7 +158,9 @@ class Plan:
             remaining = iter(moved)
             shards, shard_kwargs = map_tensors(lambda _: next(remaining), args, kwargs)
             if self.operator.is_view and 0 in self.moves:
-                mirror = Mirror(local_of(args[0]), self.sources[0], mirror, moved[0], self.targets[0])
+                mirror = Mirror(
+                    local_of(args[0]), self.sources[0], mirror, moved[0], self.targets[0]
+                )
         for name, value in self.local_arguments.items():
             position = self.operator.positions[name]
             if position < len(shards):
@@ -164,7 +168,9 @@ class Plan:
             else:
                 shard_kwargs[name] = value
         if self.idle:
-            result = self._fill_in(kwargs.get("device") or tensors_in(shards, shard_kwargs)[0].device)
+            result = self._fill_in(
+                kwargs.get("device") or tensors_in(shards, shard_kwargs)[0].device
+            )
         elif self.operator.name == "view":
             result, mirror = self._view(shards, mirror)
         else:
@@ -200,7 +206,9 @@ class Plan:
 
     def _fill_in(self, device: torch.device) -> Any:
         outputs = [
-            torch.full(layout.local_shape, _identity(layout, like.dtype), dtype=like.dtype, device=device)
+            torch.full(
+                layout.local_shape, _identity(layout, like.dtype), dtype=like.dtype, device=device
+            )
             if layout
             else like
             for like, layout in zip(_listed(self.sketch), self.layouts or (), strict=True)

@@ -80,7 +80,11 @@ def choose(
                 best, lowest = option, cost
         picked.append(best)
         if best:
-            leader = next(a for a, c, n in zip(actual, current, best.inputs, strict=True) if c is n is not REPLICATE)
+            leader = next(
+                a
+                for a, c, n in zip(actual, current, best.inputs, strict=True)
+                if c is n is not REPLICATE
+            )
             if isinstance(leader, InnerShard):
                 best = Option(_as_inner(best.inputs), _as_inner(best.outputs), best.sizes)
         final.append(best)
@@ -90,7 +94,9 @@ def choose(
 def _allowed(
     option: Option, current: Sequence[Placement], picked: Sequence[Option | None], grid: Grid
 ) -> bool:
-    if not any(old is new is not REPLICATE for old, new in zip(current, option.inputs, strict=True)):
+    if not any(
+        old is new is not REPLICATE for old, new in zip(current, option.inputs, strict=True)
+    ):
         return False
     so_far = [*picked, option]
     counts = [ranks for ranks, other in zip(grid.sizes, so_far, strict=False) if other is option]

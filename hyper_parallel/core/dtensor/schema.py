@@ -37,7 +37,11 @@ class Operator:
             schema = schema_of(other)
             shared = [(a.name, a.type) for a in schema.arguments if a.name in self.positions]
             rest = [a for a in schema.arguments if a.name not in self.positions]
-            if shared == mine and not schema.is_mutable and all(a.has_default_value() for a in rest):
+            if (
+                shared == mine
+                and not schema.is_mutable
+                and all(a.has_default_value() for a in rest)
+            ):
                 return other
         return None
 

@@ -52,7 +52,12 @@ class Call:
     """An operator's arguments, as attributes with the names of its schema."""
 
     def __init__(
-        self, name: str, given: tuple[list, dict], arguments: dict[str, Any], tensors: list[Operand], outputs: int
+        self,
+        name: str,
+        given: tuple[list, dict],
+        arguments: dict[str, Any],
+        tensors: list[Operand],
+        outputs: int,
     ) -> None:
         vars(self).update(arguments)
         self.name, self.arguments, self.tensors, self.outputs = name, arguments, tensors, outputs
@@ -145,7 +150,9 @@ def labelled(
     equally long, unless `scaled` lists their lengths.
     """
     named = [(tensor, inputs.get(tensor, ())) for tensor in call.tensors]
-    sharded = {labels[dim]: None for t, labels in named for dim in t.layout.cuts if dim < len(labels)}
+    sharded = {
+        labels[dim]: None for t, labels in named for dim in t.layout.cuts if dim < len(labels)
+    }
     if not fields.get("takes_empty") and not all(t.layout.numel for t in call.tensors):
         sharded.clear()
     options = []

@@ -2,4 +2,14 @@
 
 from . import batch_norm, indexing, losses, matmul, neural, pointwise, random, reduction, views
 
-__all__ = ["batch_norm", "indexing", "losses", "matmul", "neural", "pointwise", "random", "reduction", "views"]
+__all__ = [
+    "batch_norm",
+    "indexing",
+    "losses",
+    "matmul",
+    "neural",
+    "pointwise",
+    "random",
+    "reduction",
+    "views",
+]

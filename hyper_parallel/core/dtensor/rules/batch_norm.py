@@ -45,7 +45,9 @@ def _backward(grad: Tensor, x: Tensor, weight: Any, *state: Any) -> tuple[Tensor
         count = x.numel() // x.shape[1]
         grad = grad - _by_channel(total / count, x) - normal * _by_channel(weighted / count, x)
     grad = (grad * _by_channel(scale if weight is None else scale * weight, x)).to(x.dtype)
-    return tuple(g if asked else None for g, asked in zip((grad, weighted, total), wanted, strict=True))
+    return tuple(
+        g if asked else None for g, asked in zip((grad, weighted, total), wanted, strict=True)
+    )
 
 
 @rule("native_batch_norm native_batch_norm_backward")

@@ -22,7 +22,9 @@ def look_up(
     start, length = layout.offset[dim], layout.local_shape[dim]
     shifted = indices - start
     # An index that no rank holds stays out of range, so that the lookup refuses it.
-    elsewhere = (indices >= 0) & (indices < layout.shape[dim]) & ((shifted < 0) | (shifted >= length))
+    elsewhere = (
+        (indices >= 0) & (indices < layout.shape[dim]) & ((shifted < 0) | (shifted >= length))
+    )
     if not length:
         shape = [1 if d == dim else size for d, size in enumerate(table.shape)]
         table, shifted = torch.cat([table, table.new_zeros(shape)], dim), indices.clamp(max=0) - 1
@@ -38,7 +40,12 @@ def embedding(call: Call) -> Signature | None:
         padding = call.padding_idx - layout.offset[0]
         padding = padding if call.padding_idx >= 0 and 0 <= padding < layout.local_shape[0] else -1
         return lambda weight, indices, *_: look_up(
-            weight, layout, 0, indices, lambda *pair: op(*pair, padding), lambda mask: mask[..., None]
+            weight,
+            layout,
+            0,
+            indices,
+            lambda *pair: op(*pair, padding),
+            lambda mask: mask[..., None],
         )
 
     if call.weight.ndim != 2:

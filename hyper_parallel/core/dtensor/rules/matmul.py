@@ -28,7 +28,9 @@ def product(
     inputs = dict(factors)
     if bias is not None:
         sizes = {
-            label: size for t, labels in factors.items() for label, size in zip(labels, t.shape, strict=False)
+            label: size
+            for t, labels in factors.items()
+            for label, size in zip(labels, t.shape, strict=False)
         }
         inputs[bias] = bias.broadcast([sizes.get(label, 1) for label in output], output)
     linear = [(factor, bias) for factor in factors]
@@ -65,7 +67,10 @@ for _name, _inputs in {
     "cholesky cholesky_inverse linalg_cholesky_ex linalg_inv_ex linalg_matrix_exp": [2],
     "linalg_lu_factor_ex linalg_ldl_factor_ex _linalg_det _linalg_slogdet geqrf linalg_lu": [2],
     "_linalg_eigvals linalg_qr _linalg_svd _linalg_eigh linalg_eig lu_unpack": [2, 1],
-    "cholesky_solve linalg_solve_triangular triangular_solve _cdist_forward _euclidean_dist": [2, 2],
+    "cholesky_solve linalg_solve_triangular triangular_solve _cdist_forward _euclidean_dist": [
+        2,
+        2,
+    ],
     "linalg_householder_product ormqr linalg_lu_solve linalg_ldl_solve": [2, 1, 2],
     "linalg_pinv": [2, 0, 0],
     "_cdist_backward": [2, 2, 2, 2],

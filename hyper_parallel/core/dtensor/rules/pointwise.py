@@ -99,7 +99,9 @@ def _new_strided(call: Call) -> Signature:
         if not chosen.outputs[0].cuts:
             return op
         shape = chosen.outputs[0].local_shape
-        return lambda tensor, size, stride, **options: torch.ops.aten.new_empty(tensor, shape, **options)
+        return lambda tensor, size, stride, **options: torch.ops.aten.new_empty(
+            tensor, shape, **options
+        )
 
     return unread(call, tuple(call.size) == call.self.shape, meta=True, kernel=kernel)
 

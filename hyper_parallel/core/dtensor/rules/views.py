@@ -29,7 +29,10 @@ def _inserted(labels: Sequence[Any], dim: int) -> list[Any]:
 
 def _by_elements_before(shape: Sequence[int]) -> dict[tuple[int, bool], int]:
     before = itertools.accumulate(shape, operator.mul, initial=1)
-    return {(count, size == 1): dim for dim, (count, size) in enumerate(zip(before, shape, strict=False))}
+    return {
+        (count, size == 1): dim
+        for dim, (count, size) in enumerate(zip(before, shape, strict=False))
+    }
 
 
 @rule("view _unsafe_view view_copy _reshape_alias _reshape_copy")
@@ -57,7 +60,9 @@ def _reshape(call: Call) -> Signature | None:
     def kernel(op: Callable, chosen: Chosen) -> Callable:
         return (lambda local, size, stride: local.view(size)) if "stride" in call.arguments else op
 
-    return _view(call, inputs, output, scaled=scaled, local_arguments=local_size("size"), kernel=kernel)
+    return _view(
+        call, inputs, output, scaled=scaled, local_arguments=local_size("size"), kernel=kernel
+    )
 
 
 @rule("t t_copy transpose transpose_copy permute permute_copy")
@@ -216,7 +221,9 @@ def _triangle(call: Call) -> Signature:
 
 @rule("constant_pad_nd")
 def _pad(call: Call) -> Signature:
-    padded = [-1 - index // 2 for index, amount in enumerate(call.pad[: 2 * call.self.ndim]) if amount]
+    padded = [
+        -1 - index // 2 for index, amount in enumerate(call.pad[: 2 * call.self.ndim]) if amount
+    ]
     labels = call.self.labels(*padded)
     linear = [] if call.value else [call.tensors]
     return labelled(call, {call.self: labels}, [labels], linear=linear)
@@ -226,7 +233,9 @@ def _pad(call: Call) -> Signature:
 def _as_strided(call: Call) -> None:
     """Gathering gives back the whole tensor's storage only if it has no gaps and no offset."""
     layout = call.self.layout
-    if not layout.is_replicated and (not layout.is_dense or (layout.start and call.storage_offset is not None)):
+    if not layout.is_replicated and (
+        not layout.is_dense or (layout.start and call.storage_offset is not None)
+    ):
         raise NotImplementedError(
             f"{call.name} reaches outside this view of a {layout.placements} DTensor; "
             "clone it, or redistribute its base to Replicate()"
