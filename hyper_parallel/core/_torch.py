@@ -1,14 +1,13 @@
 """Every use that `core` makes of torch's private API."""
 
-from collections.abc import Callable
-
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import device_mesh
+from torch.distributed import _functional_collectives, device_mesh
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils import _foreach_utils, _pytree
 
@@ -109,3 +108,67 @@ def skipping_override_check(function: Any) -> Callable:
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
     names = {**function.__globals__, **checks}
     return types.FunctionType(function.__code__, names, None, function.__defaults__)
+
+
+# Collectives on flat buffers. Torch 2.13 renamed these two.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
+chunk_cat = torch._chunk_cat
+foreach_add_ = torch._foreach_add_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
+def start_all_to_all(
+    data: torch.Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup | None
+) -> torch.Tensor:
+    """An all-to-all whose result waits for it when first used."""
+    name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
+    result = functional_collectives.all_to_all_single(data.contiguous(), received, sent, name)
+    return AsyncCollectiveTensor(result)
+
+
+def join_meshes(*meshes: device_mesh.DeviceMesh) -> device_mesh.DeviceMesh:
+    """One mesh with the axes of all. They are disjoint slices of one root."""
+    return device_mesh.DeviceMesh._concatenate(list(meshes))
+
+
+# Autograd's engine, as fully_shard follows it. Nodes are numbered in the order they are made.
+current_backward_id = torch._C._current_graph_task_id  # -1 outside backward.
+next_node_number = torch._C._autograd._get_sequence_nr
+will_run_in_backward = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+hidden_from_dynamo = torch._disable_dynamo
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()  # type: ignore[attr-defined]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def post_accumulate_hooks(param: torch.Tensor) -> dict | None:
+    return param._post_accumulate_grad_hooks
+
+
+def own_parameters(module: torch.nn.Module) -> dict:
+    """The dict in which `module` keeps its parameters, for swapping them without its checks."""
+    return module._parameters
+
+
+def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:
+    """Pass each function behind `StateDictOptions(full_state_dict=True)` through a wrapper."""
+    from torch.distributed.checkpoint import state_dict  # Slow to import.
+
+    functions = vars(state_dict)
+    functions["_gather_state_dict"] = partial(gather, functions["_gather_state_dict"])
+    for name in ("_distribute_state_dict", "_broadcast_state_dict"):
+        functions[name] = partial(distribute, functions[name])
