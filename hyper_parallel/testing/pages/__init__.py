@@ -63,10 +63,14 @@ _TEMPLATES.filters.update(
 )
 
 
-def write_page(path: Path, template: str, **context: Any) -> None:
+def render(template: str, **context: Any) -> str:
     """Fill one of this folder's templates. In HTML, every value is escaped."""
     page = _TEMPLATES.get_template(template).render(context)
-    path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    return page.encode(errors="backslashreplace").decode()  # lone surrogates cannot be written
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    path.write_text(render(template, **context), encoding="utf-8")
 
 
 def write_style_sheet(path: Path) -> None:

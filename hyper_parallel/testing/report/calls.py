@@ -11,6 +11,9 @@ from hyper_parallel.testing.report.trace import TestTrace, TracedCall
 LISTED_CALLS = 16
 CALLS_AFTER_FINDING = 3
 
+# Some of one rank's calls, by their position among all of them.
+Lane = dict[int, TracedCall]
+
 
 class Culprit(NamedTuple):
     """A piece of evidence, and the index of its call. A line that is no call has None."""
@@ -61,23 +64,32 @@ def find_culprits(trace: TestTrace) -> list[Culprit]:
     return culprits
 
 
-def list_calls(trace: TestTrace, culprits: Sequence[Culprit]) -> list[Listing]:
-    """Each rank's last calls. Ranks that did the same share a listing, and the odd ones lead."""
-    folded: dict[tuple[Row, ...], list[int]] = {}
+def last_calls(trace: TestTrace, culprits: Sequence[Culprit]) -> list[Lane]:
+    """Each rank's marked calls, and the few up to the last of them or, with none, to its end."""
+    lanes = []
     for rank, calls in enumerate(trace.calls):
         marked = {p for evidence, p in culprits if evidence.rank == rank and p is not None}
-        if calls:
-            folded.setdefault(_rows(calls, marked), []).append(rank)
+        stop = min(max(marked, default=len(calls)) + 1 + CALLS_AFTER_FINDING, len(calls))
+        shown = sorted(marked.union(range(max(stop - LISTED_CALLS, 0), stop)))
+        lanes.append({position: calls[position] for position in shown})
+    return lanes
+
+
+def list_calls(lanes: Sequence[Lane], culprits: Sequence[Culprit]) -> list[Listing]:
+    """Ranks that did the same share a listing, and the odd ones lead."""
+    marked = {(evidence.rank, position) for evidence, position in culprits}
+    folded: dict[tuple[Row, ...], list[int]] = {}
+    for rank, lane in enumerate(lanes):
+        if lane:
+            folded.setdefault(_rows(rank, lane, marked), []).append(rank)
     return sorted(
         (Listing(ranks, rows) for rows, ranks in folded.items()),
         key=lambda listing: (not any(row.marked for row in listing.rows), len(listing.ranks)),
     )
 
 
-def _rows(calls: Sequence[TracedCall], marked: set[int]) -> tuple[Row, ...]:
-    stop = min(max(marked, default=len(calls)) + 1 + CALLS_AFTER_FINDING, len(calls))
-    shown = sorted(marked.union(range(max(stop - LISTED_CALLS, 0), stop)))
+def _rows(rank: int, lane: Lane, marked: set[tuple[int, int | None]]) -> tuple[Row, ...]:
     repeats = itertools.groupby(
-        shown, lambda p: (calls[p].kind, describe(calls[p]), str(calls[p].site), p in marked)
+        lane, lambda p: (lane[p].kind, describe(lane[p]), str(lane[p].site), (rank, p) in marked)
     )
     return tuple(Row(spans(p + 1 for p in positions), *same) for same, positions in repeats)

@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from hyper_parallel.testing.pages import write_page, write_style_sheet
-from hyper_parallel.testing.report.calls import find_culprits, list_calls
+from hyper_parallel.testing.report.calls import find_culprits, last_calls, list_calls
 from hyper_parallel.testing.report.timeline import Timeline
 from hyper_parallel.testing.report.trace import TestTrace
 from hyper_parallel.testing.report.volume import Traffic, tabulate
@@ -56,6 +56,8 @@ def save_trace(directory: str | os.PathLike[str], trace: TestTrace) -> None:
     messages = [trace.message] if trace.message else []
     if trace.finding and trace.finding.headline not in (trace.message or ""):
         messages.insert(0, str(trace.finding))
+    last = last_calls(trace, culprits)
+    timeline = Timeline([dict(enumerate(c)) for c in trace.calls], culprits) if kinds else None
     write_page(
         page,
         "test.html",
@@ -65,9 +67,10 @@ def save_trace(directory: str | os.PathLike[str], trace: TestTrace) -> None:
         messages=messages,
         kinds=kinds,
         lines=lines,
-        timeline=Timeline(trace.calls, culprits) if kinds else None,
+        timeline=timeline,
+        close_up=Timeline(last, culprits) if timeline and timeline.merged else None,
         traffic=Traffic(trace.calls) if kinds else None,
-        listings=list_calls(trace, culprits),
+        listings=list_calls(last, culprits),
     )
     # Renamed into place, so that a worker killed here leaves no half-written summary.
     draft = page.with_suffix(f".{os.getpid()}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hyper_parallel.testing.pages import human_seconds
-from hyper_parallel.testing.report.calls import Culprit, describe
+from hyper_parallel.testing.report.calls import Culprit, Lane, describe
 from hyper_parallel.testing.report.trace import TracedCall
 
 MOST_SEPARATE_BARS = 1500
@@ -15,7 +15,7 @@ NARROWEST_BAR = 2
 LABEL_HEIGHT = 11
 
 
-class Lane(NamedTuple):
+class Track(NamedTuple):
     rank: int
     top: int
     labelled: bool
@@ -43,25 +43,25 @@ class Timeline:
     # Past the last event there is room for calls that never end, and for marks that have no call.
     _timed_width = 950
 
-    def __init__(self, calls: Sequence[Sequence[TracedCall]], culprits: Sequence[Culprit]) -> None:
-        everything = list(itertools.chain.from_iterable(calls))
+    def __init__(self, lanes: Sequence[Lane], culprits: Sequence[Culprit]) -> None:
+        everything = [call for lane in lanes for call in lane.values()]
         self._origin = min(call.start for call in everything)
         self._seconds = max(max(c.end or c.start for c in everything) - self._origin, 1e-6)
         self._scale = self._timed_width / self._seconds
-        self.lane_height = max(4, min(24, 704 // len(calls)))
-        self.height = self.lane_height * len(calls)
+        self.lane_height = max(4, min(24, 704 // len(lanes)))
+        self.height = self.lane_height * len(lanes)
         self.unfinished = any(call.end is None for call in everything)
         self.merged = len(everything) > MOST_SEPARATE_BARS
 
         marked = {culprit.evidence.rank for culprit in culprits}
         stride = math.ceil(LABEL_HEIGHT / self.lane_height)
-        self.lanes = [
-            Lane(rank, rank * self.lane_height, rank % stride == 0, rank in marked)
-            for rank in range(len(calls))
+        self.tracks = [
+            Track(rank, rank * self.lane_height, rank % stride == 0, rank in marked)
+            for rank in range(len(lanes))
         ]
         draw = self._merged_bars if self.merged else self._separate_bars
-        self.bars = [bar for lane in self.lanes for bar in draw(lane, calls[lane.rank])]
-        self.marks = [self._mark(culprit, calls[culprit.evidence.rank]) for culprit in culprits]
+        self.bars = [bar for track in self.tracks for bar in draw(track, lanes[track.rank])]
+        self.marks = [self._mark(culprit, lanes[culprit.evidence.rank]) for culprit in culprits]
 
     @property
     def ticks(self) -> list[tuple[float, float]]:
@@ -76,25 +76,25 @@ class Timeline:
         right = self.width if call.end is None else (call.end - self._origin) * self._scale
         return left, max(right - left, NARROWEST_BAR)
 
-    def _stroke(self, lane: Lane, left: float, width: float) -> str:
-        return f"M{left:.5g} {lane.top + self.lane_height / 2:g}h{width:.4g}"
+    def _stroke(self, track: Track, left: float, width: float) -> str:
+        return f"M{left:.5g} {track.top + self.lane_height / 2:g}h{width:.4g}"
 
-    def _separate_bars(self, lane: Lane, calls: Sequence[TracedCall]) -> Iterator[Bar]:
-        for number, call in enumerate(calls, 1):
+    def _separate_bars(self, track: Track, lane: Lane) -> Iterator[Bar]:
+        for position, call in lane.items():
             left, width = self._extent(call)
             took = "" if call.end is None else f", {human_seconds(call.end - call.start)}"
-            title = f"rank {lane.rank}, call {number}: {describe(call)}{took}\n{call.site}"
+            title = f"rank {track.rank}, call {position + 1}: {describe(call)}{took}\n{call.site}"
             # A hairline keeps one call apart from the next.
-            yield Bar(call.kind, call.end is None, self._stroke(lane, left, width - 0.5), title)
+            yield Bar(call.kind, call.end is None, self._stroke(track, left, width - 0.5), title)
 
-    def _merged_bars(self, lane: Lane, calls: Sequence[TracedCall]) -> Iterator[Bar]:
-        counts = Counter((call.kind, call.end is None) for call in calls)
+    def _merged_bars(self, track: Track, lane: Lane) -> Iterator[Bar]:
+        counts = Counter((call.kind, call.end is None) for call in lane.values())
         # Paint unfinished calls first, then the commonest, so that neither hides the rest.
         layers = sorted(counts, key=lambda layer: (not layer[1], -counts[layer]))
         depths = {layer: depth for depth, layer in enumerate(layers)}
         columns = [-1] * (self.width // NARROWEST_BAR)
         painted = set()
-        for call in calls:
+        for call in lane.values():
             left, width = self._extent(call)
             depth = depths[call.kind, call.end is None]
             painted.add((depth, int(left / NARROWEST_BAR), int((left + width) / NARROWEST_BAR)))
@@ -106,14 +106,14 @@ class Timeline:
         for depth, run in itertools.groupby(columns):
             width = len(list(run)) * NARROWEST_BAR
             if depth >= 0:
-                paths[depth] += self._stroke(lane, left, width)
+                paths[depth] += self._stroke(track, left, width)
             left += width
         for (kind, unfinished), path in zip(layers, paths, strict=True):
-            title = f"rank {lane.rank}: {counts[kind, unfinished]:,} of {kind}"
+            title = f"rank {track.rank}: {counts[kind, unfinished]:,} of {kind}"
             yield Bar(kind, unfinished, path, title + ", never completed" * unfinished)
 
-    def _mark(self, culprit: Culprit, calls: Sequence[TracedCall]) -> Mark:
+    def _mark(self, culprit: Culprit, lane: Lane) -> Mark:
         (rank, action, site), position = culprit
-        left, width = (self.width - 12, 10) if position is None else self._extent(calls[position])
+        left, width = (self.width - 12, 10) if position is None else self._extent(lane[position])
         title = f"rank {rank}: {action}\n{site or ''}".rstrip()
         return Mark(round(left - 2, 1), rank * self.lane_height, round(width + 4, 1), title)
