@@ -1,5 +1,6 @@
 """The private parts of torch that the harness uses, in one place."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed import distributed_c10d as c10d
 from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.optim.optimizer import _get_value
 from torch.utils import _device, _python_dispatch
@@ -20,6 +22,10 @@ without_torch_function = torch._C.DisableTorchFunction
 current_autograd_node = torch._C._current_autograd_node
 current_backward_id = torch._C._current_graph_task_id
 next_node_number = torch._C._autograd._get_sequence_nr
+no_dispatch = torch._C._DisableTorchDispatch
+
+_META = torch.DispatchKey.Meta
+_BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -83,3 +89,27 @@ def treat_as_builtin(stand_in: Callable[..., Any], original: Callable[..., Any])
     _device._device_constructors()
     if name := _find_builtin(original):
         _register_builtin(stand_in, name)
+
+
+def is_meta(keys: Any) -> bool:
+    return keys.has(_META)
+
+
+def redispatch(packet: Any, keys: Any, args: tuple[Any, ...]) -> Any:
+    return packet.default.redispatch(keys & _BELOW_BACKEND_SELECT, *args)
+
+
+def result_count(packet: Any) -> int:
+    return len(packet.default._schema.returns)
+
+
+def inside_blocking_p2p() -> bool:
+    """Whether `dist.send` or `dist.recv` made this call: the operator does not say."""
+    frame: Any = sys._getframe(3)
+    while frame is not None and frame.f_globals is not c10d.__dict__:
+        frame = frame.f_back
+    while frame is not None and frame.f_globals is c10d.__dict__:
+        if frame.f_code.co_name in ("send", "recv"):
+            return True
+        frame = frame.f_back
+    return False
