@@ -1,0 +1,160 @@
+"""When a model's units are gathered and freed: the hooks around forward, and the end of backward.
+
+Note [Implicit prefetch]
+In forward, a unit's all-gather waits for the previous unit's copy-out but not for its computation.
+The host runs ahead of the device, so the two overlap, and nothing is gathered on a guess. In
+backward the order is known from the tape, and each unit starts the next one's all-gather.
+"""
+
+import weakref
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hyper_parallel.core import _torch
+from hyper_parallel.core.fully_shard.nested import map_tensors
+from hyper_parallel.core.fully_shard.streams import Streams
+from hyper_parallel.core.fully_shard.tape import Tape
+from hyper_parallel.core.fully_shard.unit import State, Unit
+
+
+class _Call(NamedTuple):
+    unit: Unit
+    module: nn.Module
+    tape: Tape | None  # None if no backward will need hooks.
+    first_node: int
+
+
+class HSDPScheduler:
+    """Shared by a root unit and all the units below it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.streams = Streams(device)
+        self.units: list[Unit] = []
+        self.is_last_backward = True
+        self.calls: list[_Call] = []
+        self.tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
+        self.walking: Tape | None = None
+        self._recording: Tape | None = None
+
+    def enter(self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        in_backward = _torch.current_backward_id() >= 0
+        if not self.calls:
+            self._begin_forward(in_backward)
+            if self.streams.device.type != "cpu":
+                args, kwargs = map_tensors(lambda t: t.to(self.streams.device), (args, kwargs))
+        if not in_backward:
+            unit.drop_stale_copy()
+        tape = self._tape() if torch.is_grad_enabled() and not unit.holds else None
+        was_in_use = bool(unit.running_calls or unit.members_to_run)
+        unit.unshard(keep_part=tape is not None and not in_backward)
+        unit.prepare_forward()
+        unit.running_calls += 1
+        if len(unit.modules) > 1 and not unit.members_to_run:
+            unit.members_to_run.update(unit.modules)
+        if tape is not None:
+            tape.record_entry(unit, (*args, *kwargs.values()), was_in_use)
+        elif unit.holds and torch.is_grad_enabled():
+            unit.owes_reduction = True
+        self.calls.append(_Call(unit, module, tape, _torch.next_node_number()))
+        if not in_backward:
+            for upcoming in unit.forward_prefetch:
+                upcoming.prefetch_for_forward()
+        policy = unit.mp_policy
+        if policy.param_dtype is not None and policy.cast_forward_inputs:
+            args, kwargs = map_tensors(partial(_cast, policy.param_dtype), (args, kwargs))
+        return args, kwargs
+
+    def _begin_forward(self, in_backward: bool) -> None:
+        if self.walking is not None and not in_backward:
+            self.recover_from_failed_backward()
+        if self.walking is None:
+            self.streams.follow_optimizer()
+
+    def _tape(self) -> Tape:
+        if self._recording is None:
+            self._recording = Tape(self)
+            self.tapes.add(self._recording)
+        return self._recording
+
+    def leave(self, output: Any) -> Any:
+        unit, module, tape, first_node = self.calls[-1]
+        output = map_tensors(partial(_detach_from_unit, unit), output)
+        expects_backward = False
+        if tape is not None:
+            output, expects_backward = tape.record_exit(
+                unit, output, first_node, is_outermost=len(self.calls) == 1
+            )
+        self.calls.pop()
+        unit.running_calls -= 1
+        unit.members_to_run.discard(module)
+        # After a recomputation, the unit's backward is near, and the tape will free it.
+        if _torch.current_backward_id() < 0:
+            if not unit.members_to_run:
+                _after_forward(unit, expects_backward)
+            unit.date_copy()
+            if not self.calls and unit.is_root:
+                self._free_leftovers(unit)
+        if not self.calls:
+            self._recording = None
+        return output
+
+    def _free_leftovers(self, root: Unit) -> None:
+        """Of units that were prefetched and not called, and lists of which a part was not."""
+        for unit in self.units:
+            if unit is root or root.members_to_run:
+                continue
+            if unit.state is State.GATHERING:
+                unit.unshard()
+            elif not unit.members_to_run:
+                continue
+            unit.members_to_run.clear()
+            _after_forward(unit, torch.is_grad_enabled())
+
+    def unwind(self, depth: int) -> None:
+        """An exception has ended the forward calls beyond `depth`."""
+        while len(self.calls) > depth:
+            unit = self.calls.pop().unit
+            unit.running_calls -= 1
+            # Checkpointing ends a recomputation early with an exception of its own.
+            if _torch.current_backward_id() < 0:
+                unit.reshard()
+        if not self.calls:
+            self._recording = None
+            if _torch.current_backward_id() < 0:
+                for unit in self.units:
+                    unit.reshard()
+
+    def finish_backward(self) -> None:
+        for unit in reversed(self.units):
+            unit.finish_backward()
+        if self.is_last_backward:
+            self.streams.wait_for_gradients()
+        self.walking = None
+
+    def recover_from_failed_backward(self) -> None:
+        self.walking = None
+        self.streams.wait_for_gradients()
+        for unit in self.units:
+            unit.drop_gradients()
+            unit.reshard()
+
+
+def _after_forward(unit: Unit, expects_backward: bool) -> None:
+    # A root is left gathered by default only for the sake of its backward.
+    if unit.reshards_between_passes or (
+        unit.reshard_after_forward is None and not expects_backward
+    ):
+        unit.reshard(keep_part=expects_backward)
+
+
+def _cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:
+    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
+
+
+def _detach_from_unit(unit: Unit, output: Tensor) -> Tensor:
+    """An output in the policy's dtype that outlives the gathered parameters."""
+    output = _cast(unit.mp_policy.output_dtype, output)
+    return output.clone() if unit.owns_memory_of(output) else output

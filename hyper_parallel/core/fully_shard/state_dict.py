@@ -1,0 +1,137 @@
+"""Weights going out of a sharded model and into it."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from hyper_parallel.core import _torch
+from hyper_parallel.core.dtensor.dtensor import DTensor, local_of, wrap
+from hyper_parallel.core.fully_shard.unit import Unit
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """On every rank, a CPU copy of the state dict that the unsharded model would have.
+
+    Tensors are gathered one at a time, and tied ones stay tied.
+    """
+    state = model.state_dict(keep_vars=True)
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            if value.is_meta:
+                raise RuntimeError(f"'{key}' is on the meta device, and has no values to gather")
+            if id(value) not in copies:
+                copies[id(value)] = value, _whole(value).to("cpu", copy=True)
+            state[key] = copies[id(value)][1]
+    return state
+
+
+def load_full_state_dict(
+    model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True
+) -> Any:
+    """Load whole weights, which every rank passes; each keeps its shards, with no communication.
+
+    Nothing is loaded if a key or shape is wrong. Parameters on the meta device are materialised.
+    """
+    current = model.state_dict(keep_vars=True)
+    problems = []
+    if strict:
+        problems += [f"'{key}' is missing" for key in current if key not in state_dict]
+        problems += [f"'{key}' is unexpected" for key in state_dict if key not in current]
+    shards = type(current)(state_dict)
+    vars(shards).update(getattr(state_dict, "__dict__", {}))  # The modules' versions.
+    assign = any(isinstance(target, Tensor) and target.is_meta for target in current.values())
+    meshes = [value.device_mesh for value in current.values() if isinstance(value, DTensor)]
+    for key, value in state_dict.items():
+        target = current.get(key)
+        if not isinstance(target, Tensor):
+            continue
+        if not isinstance(value, Tensor) or value.shape != target.shape:
+            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            problems.append(f"'{key}' must have shape {list(target.shape)}, got {found}")
+            continue
+        shards[key] = _shard_like(target, value)
+        if assign:
+            home = meshes[0].device_type if meshes else "cpu"
+            device = home if target.is_meta else target.device
+            shards[key] = shards[key].to(device, target.dtype, copy=True)
+    if problems:
+        raise RuntimeError("load_full_state_dict loaded nothing: " + "; ".join(problems))
+    return model.load_state_dict(shards, strict=strict, assign=assign)
+
+
+def register_state_dict_hooks(unit: Unit) -> None:
+    """A state dict holds shards, even a submodule's, and even while the unit is gathered."""
+    _teach_torchs_full_state_dict_option()
+    owners = [site.module for param in unit.params for site in param.sites]
+    for module in dict.fromkeys(owners):
+        module.register_state_dict_pre_hook(partial(_before_save, unit))
+        module.register_load_state_dict_pre_hook(partial(_before_load, unit))
+    for module in unit.modules:
+        module.register_load_state_dict_post_hook(partial(_after_load, unit))
+
+
+def _before_save(unit: Unit, *_: Any) -> None:
+    unit.reshard()
+
+
+def _before_load(unit: Unit, module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
+    unit.reshard()
+    for name, param in _torch.own_parameters(module).items():
+        if prefix + name in state:
+            state[prefix + name] = _shard_like(param, state[prefix + name])
+
+
+def _after_load(unit: Unit, *_: Any) -> None:
+    for param in unit.params:
+        param.settle()
+
+
+@cache
+def _teach_torchs_full_state_dict_option() -> None:
+    """That option knows only torch's DTensor, and would pass our shards off as whole tensors."""
+    _torch.wrap_full_state_dict_option(_gather_for_torch, _distribute_for_torch)
+
+
+def _gather_for_torch(gather: Callable[..., dict], state: dict, **options: Any) -> dict:
+    def make_whole(value: Any) -> Any:
+        if not isinstance(value, DTensor):
+            return value
+        whole = _whole(value)
+        if options.get("ranks_only") and dist.get_rank() not in options["ranks_only"]:
+            return None
+        return whole.cpu() if options.get("cpu_offload") else whole
+
+    return gather(_torch.tree_map(make_whole, state), **options)
+
+
+class _ShardsOnAssignment(dict):
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, _shard_like(self.get(key), value))
+
+
+def _distribute_for_torch(distribute: Callable, whole: dict, local: dict, **options: Any) -> None:
+    shards = _ShardsOnAssignment(local)
+    distribute(whole, shards, **options)
+    local.clear()
+    local.update(shards)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    local = local_of(tensor).to(tensor.device_mesh.device_type)  # It may be offloaded.
+    return wrap(local, tensor._layout).full_tensor()
+
+
+def _shard_like(target: Any, value: Any) -> Any:
+    """`target`'s shard of `value`, if that is the whole tensor; otherwise `value`."""
+    is_plain = type(value) in (Tensor, nn.Parameter)
+    if not (isinstance(target, DTensor) and is_plain and value.shape == target.shape):
+        return value
+    block = target._layout.cut(value.detach())
+    return wrap(block.clone(memory_format=torch.contiguous_format), target._layout)

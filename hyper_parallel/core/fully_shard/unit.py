@@ -1,0 +1,216 @@
+"""The parameters of one `fully_shard` call, which are gathered, freed and reduced together."""
+
+import enum
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from hyper_parallel.core import _torch
+from hyper_parallel.core.dtensor.dtensor import local_of
+from hyper_parallel.core.fully_shard.gather import Gatherer, Gathering
+from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
+from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
+from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
+from hyper_parallel.core.fully_shard.reduce import Reducer
+from hyper_parallel.core.fully_shard.streams import Streams
+
+
+class State(enum.Enum):
+    """What holds memory beside the shards."""
+
+    SHARDED = "nothing, or the part of a gather that is kept for backward"
+    GATHERING = "the all-gather's buffer"
+    UNSHARDED = "the whole parameters"
+
+
+class _OptimizerSteps:
+    """Fused optimizers change parameters without counting the write, so count their steps."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add)
+
+    def _add(self, *_: Any) -> None:
+        self.count += 1
+
+
+_optimizer_steps = functools.cache(_OptimizerSteps)
+
+
+class Unit:
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        params: list[HSDPParam],
+        mesh: DataParallelMesh,
+        mp_policy: MixedPrecisionPolicy,
+        streams: Streams,
+    ) -> None:
+        self.modules = modules
+        self.params = params
+        self.mesh = mesh
+        self.mp_policy = mp_policy
+        self.streams = streams
+        self.is_root = True
+
+        self.reshard_after_forward: bool | None = None
+        self.reshard_group: dist.ProcessGroup | None = None
+        self.reshard_after_backward = True
+        self.requires_gradient_sync = True
+        self.requires_all_reduce = True
+        self.divide_factor = float(mesh.size)
+        self.forward_prefetch: list[Unit] = []
+        self.backward_prefetch: list[Unit] = []
+
+        self.state = State.SHARDED
+        self.running_calls = 0
+        self.holds = 0
+        # Of a list, the members that have yet to run on the parameters now gathered.
+        self.members_to_run: set[nn.Module] = set()
+        # Set alike on all ranks, whichever gradients they then compute.
+        self.owes_reduction = False
+        self._gatherer = Gatherer(params, mesh)
+        self._gathering: Gathering | None = None
+        self._kept_part: Tensor | None = None
+        self._gathered_version: tuple[int, int] | None = None
+        self._optimizer_steps = _optimizer_steps()
+        self._reducers: dict[tuple[Any, ...], Reducer] = {}
+
+    @property
+    def reshards_between_passes(self) -> bool:
+        return (
+            not self.is_root if self.reshard_after_forward is None else self.reshard_after_forward
+        )
+
+    def is_trainable(self) -> bool:
+        return any(param.unsharded.requires_grad for param in self.params)
+
+    def owns_memory_of(self, tensor: Tensor) -> bool:
+        local = local_of(tensor)
+        is_dense = local.layout == torch.strided
+        return is_dense and id(local.untyped_storage()) in self._gatherer.storage_ids
+
+    def prefetch(self) -> None:
+        if self.state is State.SHARDED:
+            self.streams.follow_optimizer()
+            self._start_gather()
+
+    def _start_gather(self) -> None:
+        if self._kept_part is not None and self.reshard_group is not None:
+            self._gathering = self._gatherer.restart(
+                self.streams, self._kept_part, self.reshard_group
+            )
+        elif self.params:
+            self._gathering = self._gatherer.start(self.streams)
+            self._gathered_version = None
+        self.state = State.GATHERING
+
+    def unshard(self, keep_part: bool = False) -> None:
+        """Give the modules their whole parameters."""
+        if self.state is State.SHARDED:
+            self._start_gather()
+        if self._gathering is not None:
+            group = self.reshard_group if keep_part else None
+            self._kept_part = self._gatherer.finish(self.streams, self._gathering, group)
+            self._gathering = None
+            for param in self.params:
+                param.show(param.unsharded)
+        self.state = State.UNSHARDED
+
+    def prepare_forward(self) -> None:
+        for param in self.params:
+            wanted = param.sharded.requires_grad
+            if param.unsharded.requires_grad != wanted:
+                param.unsharded.requires_grad = wanted
+        if self.mp_policy.reduce_dtype is not None:
+            self.note_accumulation()
+
+    def note_accumulation(self) -> None:
+        for param in self.params:
+            param.is_accumulating = self.holds > 0 or not self.requires_gradient_sync
+
+    def reshard(self, keep_part: bool = False) -> None:
+        """Free the whole parameters, unless a forward or a hold is using them."""
+        if self.running_calls or self.holds:
+            return
+        if self.state is State.GATHERING:
+            self.unshard()
+        if self.state is State.UNSHARDED:
+            for param in self.params:
+                param.follow_replacement()
+                param.show(param.sharded)
+                param.storage.resize_(0)
+        if not keep_part:
+            self._kept_part = None
+        self.members_to_run.clear()
+        self.state = State.SHARDED
+
+    def _has_copy(self) -> bool:
+        return self.state is not State.SHARDED or self._kept_part is not None
+
+    def date_copy(self) -> None:
+        """Before leaving a gathered copy for later. One that has no date counts as stale."""
+        if self._gathered_version is None and self._has_copy():
+            self._gathered_version = self._version()
+
+    def drop_stale_copy(self) -> None:
+        """Reshard if the shards have changed since they were gathered."""
+        if self._has_copy() and not self.holds and self._gathered_version != self._version():
+            self.reshard()
+
+    def prefetch_for_forward(self) -> None:
+        self.drop_stale_copy()
+        self.prefetch()
+        self.date_copy()
+
+    def _version(self) -> tuple[int, int]:
+        writes, steps = 0, 0
+        with _torch.no_torch_function():
+            for param in self.params:
+                shard = param.sharded
+                writes += _torch.write_count(shard) + _torch.write_count(local_of(shard))
+                steps = self._optimizer_steps.count if shard.requires_grad else steps
+        return writes, steps
+
+    def reshard_in_backward(self) -> None:
+        # Under `create_graph`, the graph being built reads the parameters with no hook before it.
+        if not torch.is_grad_enabled():
+            self.reshard()
+
+    def finish_backward(self) -> None:
+        if self.holds:
+            return
+        if self.reshard_after_backward or self.state is State.GATHERING:
+            self.reshard_in_backward()
+        self.date_copy()
+        self.reduce_gradients()
+
+    def reduce_gradients(self) -> None:
+        if not self.requires_gradient_sync:
+            return
+        if self.owes_reduction or any(param.has_gradient() for param in self.params):
+            self.owes_reduction = False
+            if params := [p for p in self.params if p.unsharded.requires_grad or p.has_gradient()]:
+                key = tuple([(param, param.dtype) for param in params])
+                if key not in self._reducers:
+                    self._reducers[key] = Reducer(params, self.mesh)
+                with torch.no_grad():
+                    reducer = self._reducers[key]
+                    reducer.reduce(self.streams, self.divide_factor, self.requires_all_reduce)
+        if self.requires_all_reduce:
+            for reducer in self._reducers.values():
+                if reducer.unreplicated is not None:
+                    everything = list(range(len(reducer.params)))
+                    reducer.finish(self.streams, self.divide_factor, everything)
+
+    def drop_gradients(self) -> None:
+        """Forget all that has not reached the shards' `.grad`."""
+        self.owes_reduction = False
+        for param in self.params:
+            param.drop_gradient()
+        for reducer in self._reducers.values():
+            reducer.unreplicated = None
