@@ -1,5 +1,6 @@
 """The private parts of torch that the harness uses, in one place."""
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,6 +50,57 @@ def hidden_from_dynamo(function: Function) -> Function:
     return function
 
 
+def passed_over_by_dynamo(function: Function) -> Function:
+    """Dynamo leaves `function` alone, and still compiles what it calls."""
+    strategy = eval_frame._FrameExecStrategy(
+        eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def wrap_module_call(module: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Run `module`, with its hooks, through `wrap(call)`, and return how to undo that.
+
+    This takes the slot of `Module.compile`, which Dynamo, `deepcopy` and `pickle` all ignore.
+    """
+    slots, slot = vars(module), "_compiled_call_impl"
+    before = slots.get(slot)
+    slots[slot] = wrapper = wrap(before or module._call_impl)
+
+    def unwrap() -> None:
+        if slots.get(slot) is wrapper:
+            del slots[slot]
+            if before:
+                slots[slot] = before
+
+    return unwrap
+
+
+def inside_backward_call() -> bool:
+    """Whether this very thread called `backward`, and is not only a worker of the engine."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        frame = frame.f_back
+    return frame is not None
+
+
+def functional_collective_keys() -> dict[Any, Any]:
+    """Each functional collective's op packet, and the one that `CommDebugMode` counts it under."""
+    importlib.import_module("torch.distributed._functional_collectives")
+    keys = {torch.ops._dtensor.shard_dim_alltoall: torch.ops._dtensor.shard_dim_alltoall}
+    for space in (torch.ops._c10d_functional, torch.ops._c10d_functional_autograd):
+        for plain in (
+            *("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"),
+            *("all_to_all_single", "broadcast", "isend", "irecv"),
+        ):
+            for suffix in ("", "_", "_out", "_coalesced", "_coalesced_"):
+                name = plain + ("_coalesced" if "coalesced" in suffix else "")
+                if hasattr(space, plain + suffix) and hasattr(torch.ops.c10d_functional, name):
+                    keys[getattr(space, plain + suffix)] = getattr(torch.ops.c10d_functional, name)
+    return keys
+
+
 def dispatch_disabled() -> bool:
     """Whether this thread is inside `_DisableTorchDispatch`."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
@@ -95,8 +147,8 @@ def is_meta(keys: Any) -> bool:
     return keys.has(_META)
 
 
-def redispatch(packet: Any, keys: Any, args: tuple[Any, ...]) -> Any:
-    return packet.default.redispatch(keys & _BELOW_BACKEND_SELECT, *args)
+def redispatch(packet: Any, keys: Any, args: tuple[Any, ...], **kwargs: Any) -> Any:
+    return packet.default._handle.redispatch_boxed(keys & _BELOW_BACKEND_SELECT, *args, **kwargs)
 
 
 def result_count(packet: Any) -> int:
