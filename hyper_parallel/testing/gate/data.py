@@ -5,7 +5,7 @@ The data files are only read. Rewriting them would make old data look new to the
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from coverage import Coverage, CoverageData, CoverageException
@@ -16,11 +16,13 @@ from hyper_parallel.testing.gate.errors import CannotJudge
 from hyper_parallel.testing.gate.git import INSTALLED
 from hyper_parallel.testing.gate.sources import import_root
 
-MEASURE_AGAIN = "Run `coverage erase`, then `coverage run -m pytest`, then the gate again."
+MEASURE_AGAIN = "Delete any old data files, run `coverage run -m pytest`, then the gate again."
 
 
-def fresh_data_files(data_file: str, sources: Sequence[Path]) -> tuple[list[Path], int]:
-    """The files written since the source last changed, and the number of older ones."""
+def fresh_data_files(
+    data_file: str, sources: Sequence[Path], tests: Collection[Path]
+) -> tuple[list[Path], int]:
+    """The files written since the code last changed, and the number of older ones."""
     found = map(Path, {os.path.abspath(data_file), *combinable_files(data_file)})
     # A process that was killed as it began to save leaves an empty file.
     files = sorted(path for path in found if path.is_file() and path.stat().st_size)
@@ -36,6 +38,9 @@ def fresh_data_files(data_file: str, sources: Sequence[Path]) -> tuple[list[Path
             "after the tests ran, so the data is stale.",
             MEASURE_AGAIN,
         )
+    # Data from before a test's edit still fits the source, but a later run supersedes it.
+    edited = max(map(_modified, tests), default=0)
+    fresh = [path for path in fresh if _modified(path) >= edited] or fresh
     return fresh, len(files) - len(fresh)
 
 
@@ -67,6 +72,8 @@ def combine(
             + (f", only for others such as {min(measured)}." if measured else "."),
             "Check coverage.py's source setting. If the tests ran elsewhere, set its [paths].",
         )
+    if not data.has_arcs():
+        data.add_lines({})  # data in which nothing ran has no kind yet, and refuses new files
     data.touch_files([str(path) for path in sources if str(path) not in measured])
 
 

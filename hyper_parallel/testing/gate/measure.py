@@ -6,10 +6,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from coverage import Coverage
+from coverage import Coverage, FileReporter
 from coverage.python import PythonFileReporter
+from coverage.types import TMorf
 
 _RANK_CONTEXT = re.compile(r"(?:^|\|)rank (\d+)(?=\||$)")
+
+
+class ParsingOnce(Coverage):
+    """The verdict, the XML and the HTML would otherwise each parse the whole source."""
+
+    def __init__(self) -> None:
+        super().__init__(data_file=None)
+        self._reporters: dict[TMorf, FileReporter] = {}
+
+    def _get_file_reporter(self, morf: TMorf) -> FileReporter:
+        if morf not in self._reporters:
+            self._reporters[morf] = super()._get_file_reporter(morf)
+        return self._reporters[morf]
 
 
 class Score(NamedTuple):

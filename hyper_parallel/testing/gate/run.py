@@ -9,7 +9,7 @@ from coverage.exceptions import NotPython
 from hyper_parallel.testing.gate.data import combine, fresh_data_files
 from hyper_parallel.testing.gate.errors import CannotJudge
 from hyper_parallel.testing.gate.git import Repository
-from hyper_parallel.testing.gate.measure import add_scores, measure_file
+from hyper_parallel.testing.gate.measure import ParsingOnce, add_scores, measure_file
 from hyper_parallel.testing.gate.reports import remove_reports, write_reports
 from hyper_parallel.testing.gate.settings import Settings, load_settings
 from hyper_parallel.testing.gate.sources import is_test, select_sources
@@ -24,7 +24,7 @@ def run_gate(**options: Any) -> bool:
         settings = load_settings(project, **options)
         output = Path(settings.output)
         remove_reports(output)
-        coverage = Coverage(data_file=None)
+        coverage = ParsingOnce()
         verdict, sources = _judge(project, settings, coverage)
         write_reports(output, verdict, coverage, sources)
     except CoverageException as error:
@@ -41,11 +41,12 @@ def _judge(project: Path, settings: Settings, coverage: Coverage) -> tuple[Verdi
     repository = Repository(project)
     base, fork = repository.find_base(settings.compare_branch)
     files = repository.python_files()
-    code = [path for path in files if not is_test(path, repository.root)]
+    tests = {path for path in files if is_test(path, repository.root)}
+    code = [path for path in files if path not in tests]
     sources = select_sources(code, project, coverage)
     changes = repository.changed_lines(fork, set(code))
 
-    data_files, stale = fresh_data_files(Coverage().config.data_file, sources)
+    data_files, stale = fresh_data_files(Coverage().config.data_file, sources, tests)
     combine(coverage, data_files, files, sources)
     if settings.branch and not coverage.get_data().has_arcs():
         raise CannotJudge(
@@ -55,7 +56,7 @@ def _judge(project: Path, settings: Settings, coverage: Coverage) -> tuple[Verdi
 
     notes = []
     if stale:
-        notes.append(f"Data files left out, as older than the source: {stale}.")
+        notes.append(f"Data files left out, as older than the last edit: {stale}.")
     if others := sorted(map(repository.name, changes.keys() - sources)):
         more = f" and {len(others) - 5} more" if len(others) > 5 else ""
         notes.append(f"Changed, but not the project's source: {', '.join(others[:5])}{more}.")
