@@ -26,7 +26,7 @@ def _wait(result: Tensor) -> Tensor:
 
 
 def _to_wire(tensor: Tensor) -> Tensor:
-    if tensor.dtype in _PORTABLE and not tensor.is_neg():
+    if tensor.dtype in _PORTABLE:
         return tensor.contiguous()
     flat = tensor.new_empty(tensor.shape).copy_(tensor).view(-1).view(torch.uint8)
     return flat.view(*tensor.shape, tensor.element_size())
@@ -121,7 +121,7 @@ def _reduce(terms: Tensor, axis: Axis, partial: Partial, scatter: bool) -> Tenso
     if dtype.is_complex:
         if name != "sum":
             raise TypeError(f"{partial} cannot reduce {dtype}; only sum and avg can")
-        parts = torch.view_as_real(terms.resolve_conj())
+        parts = torch.view_as_real(terms)
         return torch.view_as_complex(_reduce(parts, axis, partial, scatter))
     if dtype not in _PORTABLE:
         wide = terms.to(torch.float32 if dtype.is_floating_point else torch.int64)

@@ -53,7 +53,7 @@ def implicit_replication() -> Iterator[None]:
 _NO_MIXING = frozenset(
     """
     __get__ __set__ to type_as view_as reshape_as expand_as resize_as_ is_same_size is_set_to new
-    new_tensor result_type _has_compatible_shallow_copy_type tensor_split
+    new_tensor result_type _has_compatible_shallow_copy_type
     """.split()  # noqa: SIM905
 )
 
@@ -80,7 +80,7 @@ def _admit_plain_tensors(function: Callable, args: Any, kwargs: dict) -> tuple[A
     # Each row of a foreach call is an operation of its own.
     checked = _mixed_rows(args) if name.startswith(("_foreach_", "_amp_", "_fused_")) else plain
     for tensor in checked:
-        if tensor.ndim and tensor.shape != (1,) and not _mixing.allowed:
+        if tensor.numel() != 1 and not _mixing.allowed:
             raise RuntimeError(
                 f"{name}: got mixed torch.Tensor and DTensor (the plain one has shape "
                 f"{list(tensor.shape)}); convert it with DTensor.from_local or distribute_tensor, "
@@ -140,6 +140,12 @@ def _run_embedding(function: Callable, args: Sequence[Any], kwargs: dict[str, An
         return call_through(function, args, kwargs)
     padding = -1 if padding is None else padding % rows
     return torch.embedding(weight, indices, padding, kwargs["scale_grad_by_freq"], kwargs["sparse"])
+
+
+def _run_tensor_split(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """torch reads the indices straight from memory."""
+    rest, kwargs = map_tensors(lambda indices: indices.tolist(), args[1:], kwargs)
+    return call_through(function, (*args[:1], *rest), kwargs)
 
 
 def _shortcut(name: str, by_value: bool, otherwise: Handler) -> Handler:
@@ -209,6 +215,7 @@ def _install_shortcuts(names: str, by_value: bool) -> None:
 
 
 handlers.update(dict.fromkeys(fused.FUSED, _run_fused))
+handlers[torch.tensor_split] = handlers[Tensor.tensor_split] = _run_tensor_split
 handlers[functional.embedding] = _run_embedding
 handlers.update(
     dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _run_backward)

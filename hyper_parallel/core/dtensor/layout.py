@@ -74,8 +74,6 @@ class Grid:
             line = ranks[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()
             order = [dist.get_group_rank(group, rank) for rank in line]
             self.axes.append(Axis(len(line), here[axis], group, order))
-        # The dims of which a parallel style has handed out uneven shards as plain tensors.
-        self.uneven_dims: set[int] = set()
         self._layouts: weakref.WeakValueDictionary[tuple, Layout] = weakref.WeakValueDictionary()
 
     def layout(
@@ -93,6 +91,12 @@ class Grid:
         if layout is None:
             layout = self._layouts[key] = Layout(self, *key)
         return layout
+
+    def __reduce__(self) -> tuple:
+        return grid_of, (self.mesh,)
+
+    def __deepcopy__(self, memo: dict) -> "Grid":
+        return self
 
 
 def _drop_needless_inner(placements: tuple[Placement, ...]) -> tuple[Placement, ...]:

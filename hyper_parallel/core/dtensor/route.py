@@ -89,7 +89,10 @@ def route(source: Layout, target: Layout) -> tuple[Step, ...]:
 
 def move(local: Tensor, source: Layout, target: Layout) -> Tensor:
     """This rank's shard under `target`, without autograd. It is `local` itself if nothing moves."""
-    if source is not target:
-        for step in route(source, target):
-            local = step(local)
+    steps = () if source is target else route(source, target)
+    # Below the dispatcher, only a copy heeds these flags.
+    if steps and (local.is_conj() or local.is_neg()):
+        local = local.clone()
+    for step in steps:
+        local = step(local)
     return local

@@ -31,7 +31,10 @@ def _forward(x: Tensor, weight: Any, bias: Any, *state: Any) -> tuple[Tensor, Te
         running_variance.lerp_((variance * count / (count - 1)).to(running_mean.dtype), momentum)
     scale = (variance + eps).rsqrt()
     output = centred * _by_channel(scale if weight is None else scale * weight, x)
-    return (output + _by_channel(bias, x, 0)).to(x.dtype), mean.clone(), scale
+    output = (output + _by_channel(bias, x, 0)).to(x.dtype)
+    if not training and x.device.type == "cpu":
+        return output, mean.new_empty(0), mean.new_empty(0)
+    return output, mean.clone(), scale
 
 
 def _backward(grad: Tensor, x: Tensor, weight: Any, *state: Any) -> tuple[Tensor | None, ...]:

@@ -46,7 +46,7 @@ def _reshape(call: Call) -> Signature | None:
     size = list(call.size)
     if not tensor.layout.numel or 0 in size:
         labels = tensor.labels() if tensor.shape == tuple(size) else []
-        return _view(call, labels, labels)
+        return _view(call, labels, labels, local_arguments=local_size("size"))
     if -1 in size:
         size[size.index(-1)] = tensor.layout.numel // abs(math.prod(size))
     inputs, output, scaled = [None] * tensor.ndim, [None] * len(size), {}
