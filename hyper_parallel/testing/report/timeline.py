@@ -12,6 +12,7 @@ from hyper_parallel.testing.report.trace import TracedCall
 
 MOST_SEPARATE_BARS = 1500
 NARROWEST_BAR = 2
+COLUMN_WIDTH = 5
 LABEL_HEIGHT = 11
 
 
@@ -76,8 +77,11 @@ class Timeline:
         right = self.width if call.end is None else (call.end - self._origin) * self._scale
         return left, max(right - left, NARROWEST_BAR)
 
-    def _stroke(self, track: Track, left: float, width: float) -> str:
-        return f"M{left:.5g} {track.top + self.lane_height / 2:g}h{width:.4g}"
+    def _box(self, track: Track, left: float, width: float, row: int = 0, rows: int = 1) -> str:
+        """One of `rows` stripes, which together fill the middle two thirds of the lane."""
+        height = self.lane_height * 2 / 3 / rows
+        top = track.top + self.lane_height / 6 + row * height
+        return f"M{round(left, 1):g} {round(top, 1):g}h{width:.4g}v{height:.3g}H{round(left, 1):g}"
 
     def _separate_bars(self, track: Track, lane: Lane) -> Iterator[Bar]:
         for position, call in lane.items():
@@ -85,30 +89,27 @@ class Timeline:
             took = "" if call.end is None else f", {human_seconds(call.end - call.start)}"
             title = f"rank {track.rank}, call {position + 1}: {describe(call)}{took}\n{call.site}"
             # A hairline keeps one call apart from the next.
-            yield Bar(call.kind, call.end is None, self._stroke(track, left, width - 0.5), title)
+            yield Bar(call.kind, call.end is None, self._box(track, left, width - 0.5), title)
 
     def _merged_bars(self, track: Track, lane: Lane) -> Iterator[Bar]:
+        """Cut time into columns. The kinds that meet in a column share its height."""
         counts = Counter((call.kind, call.end is None) for call in lane.values())
-        # Paint unfinished calls first, then the commonest, so that neither hides the rest.
-        layers = sorted(counts, key=lambda layer: (not layer[1], -counts[layer]))
-        depths = {layer: depth for depth, layer in enumerate(layers)}
-        columns = [-1] * (self.width // NARROWEST_BAR)
-        painted = set()
+        occupied = dict.fromkeys(sorted(counts), 0)  # one bit for each column
         for call in lane.values():
             left, width = self._extent(call)
-            depth = depths[call.kind, call.end is None]
-            painted.add((depth, int(left / NARROWEST_BAR), int((left + width) / NARROWEST_BAR)))
-        for depth, first, stop in sorted(painted):
-            columns[first:stop] = [depth] * (stop - first)
+            first, columns = int(left / COLUMN_WIDTH), math.ceil(width / COLUMN_WIDTH)
+            occupied[call.kind, call.end is None] |= ((1 << columns) - 1) << first
 
-        paths = [""] * len(layers)
-        left = 0
-        for depth, run in itertools.groupby(columns):
-            width = len(list(run)) * NARROWEST_BAR
-            if depth >= 0:
-                paths[depth] += self._stroke(track, left, width)
-            left += width
-        for (kind, unfinished), path in zip(layers, paths, strict=True):
+        paths = dict.fromkeys(occupied, "")
+        for present, run in itertools.groupby(
+            range(self.width // COLUMN_WIDTH),
+            lambda column: [key for key, bits in occupied.items() if bits >> column & 1],
+        ):
+            first, *rest = run
+            extent = first * COLUMN_WIDTH, (1 + len(rest)) * COLUMN_WIDTH
+            for row, key in enumerate(present):
+                paths[key] += self._box(track, *extent, row, len(present))
+        for (kind, unfinished), path in paths.items():
             title = f"rank {track.rank}: {counts[kind, unfinished]:,} of {kind}"
             yield Bar(kind, unfinished, path, title + ", never completed" * unfinished)
 

@@ -69,7 +69,7 @@ def test_evidence_marks_the_latest_call_of_its_line_and_an_unfinished_one_first(
 def test_bars_lie_where_their_calls_did():
     calls = [[call("send", start=5, end=7)], [call("recv", start=6, end=None)]]
     timeline = timeline_of(trace(calls))
-    assert [bar.path for bar in timeline.bars] == ["M0 12h949.5", "M475 36h524.5"]
+    assert [bar.path for bar in timeline.bars] == ["M0 4h949.5v16H0", "M475 28h524.5v16H475"]
     assert timeline.ticks[-1] == (950, 2)
 
 
@@ -77,7 +77,10 @@ def test_one_odd_call_shows_among_thousands():
     calls = [call("all_reduce", start=1 + n, end=2 + n) for n in range(5000)]
     calls[2500] = calls[2500]._replace(kind="barrier")
     bars = {bar.kind: bar.path for bar in timeline_of(trace([calls])).bars}
-    assert bars == {"all_reduce": "M0 12h474M476 12h474", "barrier": "M474 12h2"}
+    assert bars == {
+        "all_reduce": "M0 4h475v16H0M475 4h5v8H475M480 4h470v16H480",
+        "barrier": "M475 12h5v8H475",
+    }
 
 
 def test_listings_fold_ranks_and_repeats_and_put_the_odd_rank_first():
