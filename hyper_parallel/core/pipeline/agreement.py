@@ -1,0 +1,48 @@
+"""Compare the ranks' settings once, so that a mistake on one rank is an error on all."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from hyper_parallel.core.pipeline.actions import ScheduleError
+from hyper_parallel.core.pipeline.layers import Keywords
+
+
+class Claim(NamedTuple):
+    """What one rank brings to the pipeline."""
+
+    settings: dict[str, Any]
+    """Must be the same on all ranks."""
+    stages: list[int]
+    has_loss: bool
+    keywords: Keywords
+    ties: set[str]
+
+
+def gather_claims(claim: Claim, group: dist.ProcessGroup | None, ranks: int) -> list[Claim]:
+    claims = [claim] * ranks
+    if ranks > 1:
+        dist.all_gather_object(claims, claim, group=group)
+    for rank, other in enumerate(claims):
+        for name, value in claims[0].settings.items():
+            if other.settings[name] != value:
+                raise ScheduleError(
+                    f"the pipeline's ranks disagree on {name}: rank 0 has {value}, "
+                    f"rank {rank} has {other.settings[name]}"
+                )
+    return claims
+
+
+def check_placement(claims: Sequence[Claim], home: Mapping[int, int]) -> None:
+    wrong = [
+        f"  rank {rank} must hold stage_index {expected}, but holds {claim.stages}"
+        for rank, claim in enumerate(claims)
+        if claim.stages != (expected := sorted(s for s, at in home.items() if at == rank))
+    ]
+    if wrong:
+        title = "the stages are not where the schedule puts them (ranks count within the group):"
+        raise ScheduleError("\n".join([title, *wrong]))
+    last = home[len(home) - 1]
+    if not claims[last].has_loss and any(claim.has_loss for claim in claims):
+        raise ScheduleError(f"rank {last} holds the last stage, but its schedule has no loss_fn")

@@ -1,0 +1,108 @@
+"""Layers that remember the whole model: their names in it, and the weights that they share.
+
+The labels sit on modules, not on parameters, because sharding replaces parameters.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+NAMES, TIES = "_pipeline_names", "_pipeline_ties"
+
+
+def label_layers(model: nn.Module) -> None:
+    """Note on each submodule its name in `model`, and which of its weights are tied."""
+    names = defaultdict(list)
+    uses = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+        for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            uses[id(weight)].append((module, attribute, f"{name}.{attribute}".lstrip(".")))
+    for module, found in names.items():
+        if module is not model:
+            vars(module)[NAMES] = found
+    for tied in uses.values():
+        if len(tied) > 1:
+            for module, attribute, _ in tied:
+                tie_weight(module, attribute, key=tied[0][2])
+
+
+def tie_weight(module: nn.Module, name: str, key: str) -> None:
+    """Declare that parameter `name` of `module` is one weight with all others of this `key`."""
+    module.get_parameter(name)
+    path, _, attribute = name.rpartition(".")
+    vars(module.get_submodule(path)).setdefault(TIES, {})[attribute] = key
+
+
+def tied_weights(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    for module in model.modules():
+        for attribute, key in vars(module).get(TIES, {}).items():
+            yield key, getattr(module, attribute)
+
+
+def call_arguments(output: Any) -> tuple[Any, ...]:
+    """One layer's output as the next one's positional arguments."""
+    return tuple(output) if isinstance(output, (tuple, list)) else (output,)
+
+
+class Keywords:
+    """The keyword arguments that some of these modules' `forward` take."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        parameters = [p for module in modules for p in signature(module).parameters.values()]
+        self.names = {p.name for p in parameters}
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def __contains__(self, name: str) -> bool:
+        return self.takes_any or name in self.names
+
+    def select(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in kwargs.items() if name in self} if kwargs else kwargs
+
+
+def signature(module: nn.Module) -> inspect.Signature:
+    """The signature of `forward`, seen through wrappers that only pass their arguments on."""
+    found = inspect.signature(module.forward)
+    kinds = [p.kind for p in found.parameters.values()]
+    children = list(module.children())
+    if kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
+        if len(children) == 1 and not isinstance(module, Layers):
+            return signature(children[0])
+    return found
+
+
+class Layers(nn.Module):
+    """Modules that run back to back, registered under their names in the whole model.
+
+    `layers` maps the name to use for a module that has no label to that module.
+    """
+
+    def __init__(self, layers: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self._calls = [(layer, Keywords([layer])) for layer in layers.values()]
+        for fallback, layer in layers.items():
+            for name in getattr(layer, NAMES, [fallback]):
+                self._register(name, layer)
+
+    def _register(self, name: str, layer: nn.Module) -> None:
+        *path, last = name.split(".")
+        parent: nn.Module = self
+        for step in path:
+            if not hasattr(parent, step):
+                parent.add_module(step, nn.Module())
+            parent = getattr(parent, step)
+        if getattr(parent, last, layer) is not layer:
+            raise ValueError(
+                f"two different layers are named {name!r}: "
+                "call split_layers or label_layers on the model that holds them both"
+            )
+        parent.add_module(last, layer)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output: Any = args
+        for layer, keywords in self._calls:
+            output = layer(*call_arguments(output), **keywords.select(kwargs))
+        return output
