@@ -132,6 +132,17 @@ def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: operator._op_dk(key, *args, **kwargs)
 
 
+def with_lazy_views(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a dispatch mode torch ignores the lazy `conj()` views that a kernel makes itself."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+            return kernel(*args, **kwargs)
+
+    return call
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

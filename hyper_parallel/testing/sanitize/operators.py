@@ -12,6 +12,7 @@ from hyper_parallel.testing._torch import (
     composite_kernel,
     operator_entry,
     operator_schema,
+    with_lazy_views,
 )
 
 
@@ -88,6 +89,8 @@ def describe(overload: Any) -> Operator:
     elif effect is Effect.COMPUTE and (overload.is_view or torch.Tag.inplace_view in overload.tags):
         kernel = composite_kernel(overload)
         effect, call = (Effect.MAYBE_VIEW, kernel) if kernel else (Effect.NOTHING, call)
+    elif namespace != "aten" or re.search("fft|linalg", name) or composite_kernel(overload):
+        call = with_lazy_views(call)
 
     operands = []
     for position, argument in enumerate(schema.arguments):

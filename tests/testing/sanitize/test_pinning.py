@@ -110,6 +110,14 @@ def test_unusual_tensors_pass_through_the_sanitizer():
             assert (torch.ones(2) + 1).shape == (2,)
 
 
+@pytest.mark.parametrize("operator", [torch.linalg.pinv, torch.fft.hfft])
+def test_kernels_that_conjugate_lazily_give_the_same_values(operator):
+    x = torch.randn(3, 3, dtype=torch.complex64)
+    with torch.inference_mode(), sanitizer():
+        watched = operator(x)
+    torch.testing.assert_close(watched, operator(x))
+
+
 def test_nothing_stays_patched():
     owners = [torch, torch.Tensor, torch.UntypedStorage, torch.accelerator, torch.cpu]
     owners += [torch.cpu.Stream, torch.cpu.Event, torch.cpu.StreamContext]
