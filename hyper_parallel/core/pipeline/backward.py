@@ -31,6 +31,8 @@ UNSPLITTABLE = {
     "RegisterPostBackwardFunctionBackward",
 }
 
+BATCHED_NUMEL = 8192  # weight gradients up to this size share one engine call
+
 
 class Entrance(torch.autograd.Function):
     """Starts a stage's graph at the tensors in `box`, and leaves their gradients in `box`.
@@ -128,7 +130,8 @@ class Graph:
         return forks
 
     def _is_private(self, node: Node) -> bool:
-        while len(self.parents[node]) == 1:
+        # A Python function may communicate, so its turn must not depend on a shard's size.
+        while len(self.parents[node]) == 1 and not isinstance(node, BackwardCFunction):
             edges = self.edges[node]
             if len(edges) != 1 or edges[0][0] is None:
                 return not edges
@@ -163,7 +166,8 @@ class WeightHalf:
         while self.reached:
             fork, exits, grads = self.reached.popleft()
             seeds = _seeds(exits, fork(*grads))
-            if all(leaving.is_private for leaving in exits):
+            is_large = any(grad.numel() > BATCHED_NUMEL for _, grad in seeds)
+            if is_large and all(leaving.is_private for leaving in exits):
                 whole_backward(seeds)  # at once, so that one layer's gradients are live at a time
             else:
                 self.seeds += seeds

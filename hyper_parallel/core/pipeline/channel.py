@@ -126,8 +126,12 @@ class Receiver:
         self.announced: dict[int, Packet | Refusal] = {}
         self.posted: dict[int, tuple[Packet | Refusal, list[Any], list[dist.Work]]] = {}
 
+    def knows(self, microbatch: int) -> bool:
+        return bisect_right(self.breaks, microbatch) in self.announced
+
     def post(self, microbatch: int) -> None:
-        if bisect_right(self.breaks, microbatch) not in self.announced:
+        """Start receiving. This waits for a header unless the receiver `knows` the microbatch."""
+        if not self.knows(microbatch):
             fields, is_refusal, self.breaks = self.port.receive_header(self.peer)
             kind = Refusal if is_refusal else Packet
             self.announced[bisect_right(self.breaks, microbatch)] = kind(*fields)

@@ -31,6 +31,10 @@ class Transfer(NamedTuple):
 Program = list[Action | Transfer]
 
 
+def posting_order(program: Program) -> list[Transfer]:
+    return [e for e in program if isinstance(e, Transfer) and e.move is not Move.RETIRE]
+
+
 def lower(plan: Plan) -> list[Program]:
     """Each rank's actions with its transfers. Stages that share a rank need none."""
     home = stage_ranks(plan)

@@ -17,10 +17,10 @@ from hyper_parallel.core.pipeline.backward import (
     separate_gradients,
     whole_backward,
 )
-from hyper_parallel.core.pipeline.channel import Port, Receiver, Sender
 from hyper_parallel.core.pipeline.layers import call_arguments
+from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.packet import Packet, Refusal, flatten, unflatten
-from hyper_parallel.core.pipeline.program import Move, Program
+from hyper_parallel.core.pipeline.program import Program
 from hyper_parallel.core.pipeline.stage import PipelineStage
 
 
@@ -48,21 +48,17 @@ class Step:
     def __init__(
         self,
         stages: Mapping[int, PipelineStage],
-        home: Mapping[int, int],
-        port: Port,
+        mail: Mailroom,
         batch: Batch,
         loss_fn: Callable[[Any, Any], Tensor] | None,
         keeps_outputs: bool,
     ) -> None:
-        self.stages, self.home, self.port, self.batch = stages, home, port, batch
+        self.stages, self.mail, self.batch = stages, mail, batch
         self.loss_fn, self.keeps_outputs = loss_fn, keeps_outputs
         self.refusal = batch.refusal
         self.outputs: dict[int, Any] = {}
         self.losses: dict[int, Tensor] = {}
         self._anchor = torch.zeros((), requires_grad=True)
-        self._ready: dict[Message, Packet | Refusal] = {}
-        self._senders: dict[tuple[int, int], Sender] = {}
-        self._receivers: dict[tuple[int, int], Receiver] = {}
         self._tapes: dict[tuple[int, int], Tape | Refusal] = {}
         self._has_gradients: set[int] = set()
         self._weight_halves: dict[tuple[int, int], Callable[[], None]] = {}
@@ -73,7 +69,7 @@ class Step:
         finished = []
         for entry in program:
             if not isinstance(entry, Action):
-                self._transfer(*entry)
+                self.mail.transfer(entry)
                 continue
             if finished:
                 on_finish(finished.pop())
@@ -86,29 +82,6 @@ class Step:
             if entry is last[entry.stage]:
                 finished.append(entry.stage)
         on_finish(finished.pop())
-
-    def _transfer(self, move: Move, message: Message) -> None:
-        source, target, microbatch = message
-        link = source, target
-        if move is Move.RECEIVE:
-            if link not in self._receivers:
-                self._receivers[link] = Receiver(self.port, self.home[source])
-            self._receivers[link].post(microbatch)
-        elif move is Move.SEND:
-            if link not in self._senders:
-                what = (
-                    f"the {'outputs' if target > source else 'input gradients'} of stage {source}"
-                )
-                breaks = self.batch.breaks.union(*(r.breaks for r in self._receivers.values()))
-                self._senders[link] = Sender(self.port, self.home[target], what, sorted(breaks))
-            self._senders[link].send(microbatch, self._ready.pop(message))
-        else:
-            self._senders[link].retire(microbatch)
-
-    def _take(self, source: int, target: int, microbatch: int) -> Packet | Refusal:
-        if source in self.stages:
-            return self._ready.pop(Message(source, target, microbatch))
-        return self._receivers[source, target].take(microbatch)
 
     def _compute(self, action: Action) -> None:
         kind, index, microbatch = action
@@ -127,12 +100,12 @@ class Step:
     def _pass_on(self, result: Packet | Refusal, message: Message) -> None:
         if isinstance(result, Refusal):
             self.refusal = self.refusal or result
-        if message.target in self.home:
-            self._ready[message] = result
+        if message.target in self.mail.home:
+            self.mail.put(message, result)
 
     def _forward(self, stage: PipelineStage, microbatch: int) -> Packet | Refusal:
         index = stage.stage_index
-        received = None if stage.is_first else self._take(index - 1, index, microbatch)
+        received = None if stage.is_first else self.mail.take(Message(index - 1, index, microbatch))
         if isinstance(received, Refusal):
             self._tapes[index, microbatch] = received
             return received
@@ -185,7 +158,7 @@ class Step:
     def _backward(self, stage: PipelineStage, microbatch: int, is_whole: bool) -> Packet | Refusal:
         index = stage.stage_index
         tape = self._tapes.pop((index, microbatch))
-        received = None if stage.is_last else self._take(index + 1, index, microbatch)
+        received = None if stage.is_last else self.mail.take(Message(index + 1, index, microbatch))
         if isinstance(tape, Refusal):
             return tape
         if isinstance(received, Refusal):

@@ -14,6 +14,7 @@ from hyper_parallel.core.pipeline.actions import F, Plan, Planner, ScheduleError
 from hyper_parallel.core.pipeline.agreement import Claim, check_placement, gather_claims
 from hyper_parallel.core.pipeline.channel import Port
 from hyper_parallel.core.pipeline.layers import Keywords, Layers, signature, tied_weights
+from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import Splitter, merge
 from hyper_parallel.core.pipeline.packet import Refusal, is_dtensor
 from hyper_parallel.core.pipeline.program import Program, lower
@@ -150,7 +151,9 @@ class PipelineSchedule:
         if self.loss_fn is not None and target is not None:
             loss_fn = functools.partial(self.loss_fn, **(loss_kwargs or {}))
         stages = {stage.stage_index: stage for stage in self.stages}
-        step = Step(stages, self._home, self._port, batch, loss_fn, return_outputs)
+        program = self._training_program if trains else self._forward_program
+        mail = Mailroom(program, self._home, self._port, batch.breaks)
+        step = Step(stages, mail, batch, loss_fn, return_outputs)
 
         if not self._is_aligned:
             self._tied().align()
@@ -161,7 +164,6 @@ class PipelineSchedule:
             self._tied().summing() if is_tied else nullcontext(),
             reducing_once({i: stage.submod for i, stage in stages.items()}, trains) as holds,
         ):
-            program = self._training_program if trains else self._forward_program
             step.run(program, on_finish=lambda index: holds[index].release())
             if step.refusal:
                 raise ValueError(step.refusal.reason)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from hyper_parallel.core.pipeline.actions import Action, Kind, Message, Plan, ScheduleError
-from hyper_parallel.core.pipeline.program import Move, Program, Transfer, lower
+from hyper_parallel.core.pipeline.program import Move, Program, lower, posting_order
 
 
 def verify(plan: Plan, stages: int, microbatches: int) -> list[Program]:
@@ -51,10 +51,7 @@ def check_transfers(programs: list[Program]) -> None:
     other end of the same message. What finishes this way also finishes with a queue per pair,
     or with buffered sends.
     """
-    queues = [
-        (entry for entry in program if isinstance(entry, Transfer) and entry.move != Move.RETIRE)
-        for program in programs
-    ]
+    queues = [iter(posting_order(program)) for program in programs]
     blocked: dict[Message, tuple[int, Move]] = {}
     runnable = list(range(len(programs)))
     while runnable:
