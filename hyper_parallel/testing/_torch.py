@@ -1,5 +1,6 @@
 """The private parts of torch that the harness uses, in one place."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Callable
@@ -59,14 +60,14 @@ def passed_over_by_dynamo(function: Function) -> Function:
     return function
 
 
-def wrap_module_call(module: Any, wrap: Callable[[Any], Any]) -> Callable[[], None]:
-    """Run `module`, with its hooks, through `wrap(call)`, and return how to undo that.
+def wrap_module_call(module: Any, wrap: Callable[..., Any], *first: Any) -> Callable[[], None]:
+    """Run `module`, with its hooks, as `wrap(*first, call, ...)`, and return how to undo that.
 
     This takes the slot of `Module.compile`, which Dynamo, `deepcopy` and `pickle` all ignore.
     """
     slots, slot = vars(module), "_compiled_call_impl"
     before = slots.get(slot)
-    slots[slot] = wrapper = wrap(before or module._call_impl)
+    slots[slot] = wrapper = functools.partial(wrap, *first, before or module._call_impl)
 
     def unwrap() -> None:
         if slots.get(slot) is wrapper:

@@ -38,20 +38,17 @@ class Trails(threading.local):
 _trails: "weakref.WeakKeyDictionary[nn.Module, Trails]" = weakref.WeakKeyDictionary()
 
 
-def _marking(trails: Trails, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-    next_number, backward_id = _torch.next_node_number, _torch.current_backward_id
-
-    @_torch.passed_over_by_dynamo
-    def marked_call(*args: Any, **kwargs: Any) -> Any:
-        marks = trails.marks
-        _, outer, outer_backward = marks[-1]
-        marks.append((next_number(), name, backward_id()))
-        try:
-            return call(*args, **kwargs)
-        finally:
-            marks.append((next_number(), outer, outer_backward))
-
-    return marked_call
+@_torch.passed_over_by_dynamo
+def _marked_call(
+    trails: Trails, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    marks = trails.marks
+    _, outer, outer_backward = marks[-1]
+    marks.append((_torch.next_node_number(), name, _torch.current_backward_id()))
+    try:
+        return call(*args, **kwargs)
+    finally:
+        marks.append((_torch.next_node_number(), outer, outer_backward))
 
 
 def _module_at(marks: list[Mark], number: int) -> str | None:
@@ -73,7 +70,7 @@ def _sharded_module() -> nn.Module | None:
 class ModuleTracker:
     def __init__(self, model: nn.Module) -> None:
         self.names = {module: name for name, module in model.named_modules()}
-        self._is_sharded = any(hasattr(module, "unshard") for module in self.names)
+        self._is_sharded = any(hasattr(cls, "unshard") for cls in set(map(type, self.names)))
         if model not in _trails:
             _trails[model] = Trails([])
         self._trails = _trails[model]
@@ -83,7 +80,7 @@ class ModuleTracker:
     @contextlib.contextmanager
     def tracking(self) -> Iterator[None]:
         undo = [
-            _torch.wrap_module_call(module, functools.partial(_marking, self._trails, name))
+            _torch.wrap_module_call(module, _marked_call, self._trails, name)
             for module, name in self.names.items()
         ]
         try:

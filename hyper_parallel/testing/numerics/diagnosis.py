@@ -1,0 +1,79 @@
+"""Say how a tensor is wrong, in words that point at the usual cause."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import torch
+
+from hyper_parallel.testing.numerics.tensors import distance, norm
+
+
+def factor(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The multiple of `expected` that comes nearest to `actual`."""
+    if actual.shape != expected.shape:
+        return math.nan
+    return float((actual * expected).sum() / expected.square().sum())
+
+
+def _describe_factor(scale: float, group_sizes: Collection[int]) -> str:
+    text = f"is {scale:.2f} times the reference"
+    if abs(scale - 1) < 0.01 or abs(scale) < 0.1:
+        text = f"is {scale:.6g} times the reference"
+    for size in sorted(set(group_sizes) - {1}):
+        if math.isclose(scale, size, rel_tol=0.02):
+            return f"{text}, the size of the group: summed and not averaged?"
+        if math.isclose(scale * size, 1, rel_tol=0.02):
+            return f"{text}, one over the size of the group, {size}: averaged once too often?"
+    return text
+
+
+def diagnose(
+    actual: torch.Tensor, expected: torch.Tensor, allowed: float, group_sizes: Collection[int]
+) -> str:
+    """A predicate for `actual`, which lies further than `allowed` from `expected`."""
+    if actual.shape != expected.shape:
+        return f"has shape {list(actual.shape)}, and the reference {list(expected.shape)}"
+    if expected.isnan().any():
+        return "cannot be judged: the reference has NaN"
+    if broken := int((~actual.isfinite() & (actual != expected)).sum()):
+        return f"is NaN or infinite in {broken} of {actual.numel()} elements"
+    if actual.numel() == 1 and float(expected) == float(expected.round()):
+        return f"is {float(actual):.9g}, and the reference {float(expected):.9g}"
+    error, size = distance(actual, expected), norm(expected)
+    if not actual.any():
+        return f"is all zeros, and the reference has norm {size:.3g}"
+    if not size:
+        return f"has norm {norm(actual):.3g}, and the reference is all zeros"
+    # An explanation must leave only a small part of the error.
+    scale, rest = factor(actual, expected), 0.05 * error
+    if distance(actual, scale * expected) <= max(rest, allowed) * min(abs(scale), 1.0):
+        return _describe_factor(scale, group_sizes)
+    if _is_permutation(actual, expected, min(rest, max(allowed, 1e-6 * size))):
+        return "has the right values in the wrong places: the shards are permuted"
+    share = f"{error / size:.3g} of its norm ({allowed / size:.2g} is allowed)"
+    return f"differs from the reference by {share}"
+
+
+def _is_permutation(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> bool:
+    """Any two large samples of one distribution are close once sorted, so ask for more.
+
+    Either the values are the same to many digits, or the rows or columns are.
+    """
+    if distance(actual.flatten().sort().values, expected.flatten().sort().values) > allowed:
+        return False
+    return allowed <= 1e-3 * norm(expected) or any(
+        distance(actual.sort(dim).values, expected.sort(dim).values) <= allowed
+        for dim in range(actual.dim())
+    )
+
+
+def differing_replicas(digests: Mapping[int, bytes]) -> list[list[int]]:
+    """The ranks in classes of equal values, ordered by their lowest rank."""
+    classes: dict[bytes, list[int]] = {}
+    for rank in sorted(digests):
+        classes.setdefault(digests[rank], []).append(rank)
+    return list(classes.values())
+
+
+def name_replicas(classes: list[list[int]]) -> str:
+    return f"replicas {classes[0][0]} and {classes[1][0]} differ"

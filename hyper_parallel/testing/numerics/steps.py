@@ -1,0 +1,76 @@
+"""How far optimizers have moved each parameter.
+
+Adam and Muon normalise their updates, so they turn rounding noise into differences as large as
+the learning rate. Judging those takes the sum of the rates so far, which no optimizer keeps,
+and by the time of a check the optimizer itself may be gone. So a hook adds the rates up. It
+reads no tensor, and keeps neither parameters nor optimizers alive.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass
+class Travel:
+    """The steps of one parameter group. `family` is "adam", "muon" or "sgd"."""
+
+    family: str
+    optimizer: "weakref.ref[Optimizer]"
+    matches_adam: bool
+    rate_sum: float
+    # Reading a tensor during the step would make the host wait for the device.
+    tensor_rates: list[torch.Tensor] = field(default_factory=list)
+
+    @property
+    def total(self) -> float:
+        return self.rate_sum + sum(map(float, self.tensor_rates))
+
+
+_by_optimizer = WeakIdKeyDictionary()
+_by_parameter = WeakIdKeyDictionary()
+
+
+def _start(optimizer: Optimizer, group: dict[str, Any]) -> Travel:
+    if "ns_steps" in group or "muon" in type(optimizer).__name__.lower():
+        family = "muon"
+    else:
+        family = "adam" if "eps" in group or "betas" in group else "sgd"
+    earlier = [travel.rate_sum for travel in map(travel_of, group["params"]) if travel]
+    matches_adam = group.get("adjust_lr_fn") == "match_rms_adamw"
+    travel = Travel(family, weakref.ref(optimizer), matches_adam, max(earlier, default=0.0))
+    _by_parameter.update(dict.fromkeys(group["params"], travel))
+    return travel
+
+
+def _add_steps(optimizer: Optimizer, count: int) -> None:
+    travels = _by_optimizer.setdefault(optimizer, [])
+    travels += [_start(optimizer, group) for group in optimizer.param_groups[len(travels) :]]
+    for travel, group in zip(travels, optimizer.param_groups, strict=False):
+        rate = group.get("lr")
+        if isinstance(rate, torch.Tensor):
+            travel.tensor_rates += [rate] * count
+        elif isinstance(rate, int | float):
+            travel.rate_sum += count * rate
+
+
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if not torch.compiler.is_compiling():
+        _add_steps(optimizer, 1)
+
+
+def adopt(optimizer: Optimizer) -> None:
+    """Estimate the steps of an optimizer that the hook never saw."""
+    if optimizer not in _by_optimizer and optimizer.state:
+        _add_steps(optimizer, max(int(s.get("step", 1)) for s in optimizer.state.values()))
+
+
+def travel_of(parameter: torch.Tensor) -> Travel | None:
+    return _by_parameter.get(parameter)
+
+
+register_optimizer_step_post_hook(_after_step)

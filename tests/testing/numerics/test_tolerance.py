@@ -1,0 +1,136 @@
+"""Rounding is no divergence, and does not hide one. One process is enough to show both."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from hyper_parallel.testing import Divergence, assert_parity
+from hyper_parallel.testing.numerics import steps
+from tests.testing.numerics.helpers import backward, mlp, transformer
+
+
+def optimizers_for(model, name):
+    parameters = list(model.parameters())
+    if name == "sgd":
+        return [torch.optim.SGD(parameters, lr=0.05, momentum=0.9)]
+    if name == "adam":
+        return [torch.optim.AdamW(parameters, lr=torch.tensor(3e-3))]
+    matrices, rest = ([p for p in parameters if (p.dim() == 2) == side] for side in (True, False))
+    return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(rest)]
+
+
+def train(model, optimizers, batches, microbatches=1):
+    for batch in batches:
+        model.zero_grad()
+        backward(model, batch, microbatches)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "muon"])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+def test_microbatching_is_no_divergence_whatever_is_left_to_judge_by(dtype, name):
+    reference, model = transformer(dtype=dtype)
+    batches = torch.randn(3, 8, 5, 16, dtype=dtype)
+    pair = optimizers_for(reference, name), optimizers_for(model, name)
+    train(reference, pair[0], batches)
+    train(model, pair[1], batches, microbatches=4)
+    assert_parity(reference, model, optimizers=pair)
+    reference.zero_grad()
+    model.zero_grad()
+    assert_parity(reference, model)
+    del pair
+    assert_parity(reference, model)
+    model[1].up.weight.data *= 2
+    with pytest.raises(Divergence, match=r"^divergence: 1\.up\.weight"):
+        assert_parity(reference, model)
+
+
+def test_adam_does_magnify_the_key_bias():
+    reference, model = transformer()
+    batches = torch.randn(2, 8, 5, 16)
+    for net, microbatches in ((reference, 1), (model, 4)):
+        train(net, optimizers_for(net, "adam"), batches, microbatches)
+    assert (model[0].k.bias - reference[0].k.bias).norm() > 0.1 * reference[0].k.bias.norm()
+    assert_parity(reference, model)
+    with pytest.raises(Divergence, match=r"0\.k\.bias"):
+        assert_parity(reference, model, rtol=1e-3, atol=0)
+
+
+def test_adams_allowance_does_not_hide_a_bias_that_is_never_stepped():
+    reference, model = mlp()
+    batches = torch.randn(1, 8, 5)
+    train(reference, [torch.optim.Adam(reference.parameters())], batches)
+    train(model, [torch.optim.Adam(list(model.parameters())[:-1])], batches)
+    with pytest.raises(Divergence, match=r"^divergence: 3\.bias"):
+        assert_parity(reference, model)
+
+
+def test_a_bias_before_batch_norm():
+    reference = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 2))
+    model, batches = copy.deepcopy(reference), torch.randn(4, 16, 5)
+    train(reference, [torch.optim.Adam(reference.parameters(), lr=0.01)], batches)
+    train(model, [torch.optim.Adam(model.parameters(), lr=0.01)], batches.flip(1))
+    assert_parity(reference, model)
+    model[1].num_batches_tracked += 1
+    with pytest.raises(Divergence, match=r"1\.num_batches_tracked.*is 5, and the reference 4"):
+        assert_parity(reference, model)
+
+
+def test_autocast_is_judged_as_bfloat16():
+    reference, model = transformer()
+    batch = torch.randn(8, 5, 16)
+    backward(reference, batch)
+    with torch.autocast("cpu"):
+        backward(model, batch)
+    assert_parity(reference, model)
+    model[0].v.weight.grad *= 1.125
+    with pytest.raises(Divergence, match=r"0\.v\.weight.*1\.1\d times"):
+        assert_parity(reference, model)
+
+
+def test_the_stated_formula_decides():
+    @given(st.floats(1e-6, 0.5), st.floats(0, 2), st.sampled_from([0.99, 1.01]))
+    def check(rtol, atol, share):
+        reference, direction = torch.randn(2, 9, dtype=torch.float64)
+        error = share * (atol + rtol * reference.norm())
+        model = reference + error * direction / direction.norm()
+        if share < 1:
+            assert_parity(reference, model, rtol=rtol, atol=atol)
+        else:
+            with pytest.raises(Divergence):
+                assert_parity(reference, model, rtol=rtol, atol=atol)
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "passes", "fails"),
+    [(torch.float64, 1e-11, 1e-7), (torch.float32, 1e-5, 1e-3), (torch.bfloat16, 1e-2, 0.1)],
+)
+def test_defaults_by_dtype(dtype, passes, fails):
+    reference = torch.randn(40, dtype=dtype)
+    assert_parity(reference, reference * (1 + passes))
+    with pytest.raises(Divergence):
+        assert_parity(reference, reference * (1 + fails))
+
+
+def test_rates_add_up_across_optimizers_and_nothing_is_kept_alive():
+    parameter = nn.Parameter(torch.ones(2))
+    parameter.grad = torch.ones(2)
+    for rate in (0.5, 0.25):
+        optimizer = torch.optim.Adam([parameter], lr=rate)
+        optimizer.step()
+    resumed = torch.optim.Adam([other := nn.Parameter(torch.ones(2))])
+    resumed.load_state_dict(optimizer.state_dict())
+    steps.adopt(resumed)
+    assert steps.travel_of(other).total == 0.25
+    del optimizer
+    gc.collect()
+    travel = steps.travel_of(parameter)
+    assert (travel.total, travel.optimizer()) == (0.75, None)
