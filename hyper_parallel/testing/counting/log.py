@@ -143,4 +143,4 @@ def _ranks_of(group: Group) -> set[int]:
         raise TypeError(
             f"group must be a process group, an axis such as mesh['tp'], or ranks, not {group!r}"
         )
-    return ranks  # type: ignore[return-value]
+    return ranks

@@ -96,7 +96,7 @@ class ModuleTracker:
 
     def current(self, backward_id: int) -> str | None:
         if self._is_sharded and (sharded := _sharded_module()) in self.names:
-            return self.names[sharded]  # type: ignore[index]
+            return self.names[sharded]
         own = self._trails.marks
         _, name, entered_in = own[-1]
         if backward_id == -1 or (name is not None and entered_in == backward_id):

@@ -64,7 +64,7 @@ def assert_parity(
         limits = _exceeded(measures, standard)
         faults = exchange(limits)
         if any(faults.values()):
-            order = [key for i in inventories.values() for key in (*sum(i.wanted, ()), *i.held)]
+            order = [k for i in inventories.values() for keys in (*i.wanted, i.held) for k in keys]
             raise explain(standard, entries, faults, order)
 
 
@@ -130,11 +130,11 @@ def _is_comparable(entry: Entry, standard: Reference, inventories: dict[int, Inv
 
 def _exceeded(measures: list[Measure], standard: Reference) -> dict[Key, tuple[float, bool]]:
     """For each wrong tensor of this rank: its tolerance, and whether its replicas differ."""
-    fingerprints = defaultdict(set)
+    fingerprints = defaultdict(set)  # By the reference's norm too: each rank may have its own.
     drift: dict[str | None, float] = defaultdict(float)
     for others in exchange(measures).values():
         for measure in others:
-            fingerprints[measure.key].add(measure.fingerprint)
+            fingerprints[measure.key, measure.size].add(measure.fingerprint)
             if measure.size and math.isfinite(measure.error):
                 family = measure.drift_from
                 drift[family] = max(drift[family], measure.error / measure.size)
@@ -142,7 +142,7 @@ def _exceeded(measures: list[Measure], standard: Reference) -> dict[Key, tuple[f
     for measure in measures:
         allowed, error = measure.allowed, measure.error
         # Replicas that were given one gradient make one update, however noisy it is.
-        disagree = len(fingerprints[measure.key]) > 1
+        disagree = len(fingerprints[measure.key, measure.size]) > 1
         if not disagree:
             allowed, error = allowed + standard.magnified(measure, drift), measure.unexplained
         if not error <= allowed:

@@ -64,6 +64,13 @@ class Recording(contextlib.ExitStack):
             if not isinstance(module, nn.Module):
                 raise TypeError(f"only modules have activations, and {name!r} is a tensor")
             self.modules[name] = module
+        parameters = (p for m in self.modules.values() for p in m.parameters(recurse=False))
+        self._stale = {id(p) for p in parameters if p.grad is not None}
+
+    def new_gradients(self, name: str) -> dict[str, torch.Tensor]:
+        """Of one module's own parameters, unless they had gradients before the recording."""
+        named = self.modules[name].named_parameters(recurse=False)
+        return {k: p.grad for k, p in named if p.grad is not None and id(p) not in self._stale}
 
     def start(self) -> None:
         first_names = {id(module): name for name, module in reversed(self.modules.items())}

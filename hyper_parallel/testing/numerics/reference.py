@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,7 +52,7 @@ class Reference:
             else entry
             for entry in entries
         }
-        sizes = defaultdict(list)
+        sizes: dict[tuple[Any, str | None], list[tuple[float, int]]] = defaultdict(list)
         for key, tensor, _ in self.entries.values():
             if tensor is not None and key.role != "buffer":
                 size = norm(widened(gathered(tensor))), tensor.numel()

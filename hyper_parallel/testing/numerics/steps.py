@@ -32,7 +32,8 @@ class Travel:
 
 
 _by_optimizer = WeakIdKeyDictionary()
-_by_parameter = WeakIdKeyDictionary()
+# By storage, then by parameter: `swap_tensors` refuses a tensor that has a weak reference.
+_by_storage = WeakIdKeyDictionary()
 
 
 def _start(optimizer: Optimizer, group: dict[str, Any]) -> Travel:
@@ -43,7 +44,9 @@ def _start(optimizer: Optimizer, group: dict[str, Any]) -> Travel:
     earlier = [travel.rate_sum for travel in map(travel_of, group["params"]) if travel]
     matches_adam = group.get("adjust_lr_fn") == "match_rms_adamw"
     travel = Travel(family, weakref.ref(optimizer), matches_adam, max(earlier, default=0.0))
-    _by_parameter.update(dict.fromkeys(group["params"], travel))
+    for parameter in group["params"]:
+        if parameter.layout == torch.strided:
+            _by_storage.setdefault(parameter.untyped_storage(), {})[id(parameter)] = travel
     return travel
 
 
@@ -70,7 +73,9 @@ def adopt(optimizer: Optimizer) -> None:
 
 
 def travel_of(parameter: torch.Tensor) -> Travel | None:
-    return _by_parameter.get(parameter)
+    if parameter.layout != torch.strided:
+        return None
+    return _by_storage.get(parameter.untyped_storage(), {}).get(id(parameter))
 
 
 register_optimizer_step_post_hook(_after_step)

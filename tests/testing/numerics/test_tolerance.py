@@ -134,3 +134,4 @@ def test_rates_add_up_across_optimizers_and_nothing_is_kept_alive():
     gc.collect()
     travel = steps.travel_of(parameter)
     assert (travel.total, travel.optimizer()) == (0.75, None)
+    torch.utils.swap_tensors(other, nn.Parameter(torch.ones(2)))

@@ -1,0 +1,157 @@
+"""Judge one rank's activations, each beside the part of the reference's that it stands for."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from hyper_parallel.testing.numerics import tolerance
+from hyper_parallel.testing.numerics.alignment import Activation, counterpart
+from hyper_parallel.testing.numerics.diagnosis import diagnose, factor
+from hyper_parallel.testing.numerics.divergence import exchange
+from hyper_parallel.testing.numerics.recording import Output, Place, Recording
+from hyper_parallel.testing.numerics.tensors import difference, distance, gathered, norm, widened
+
+
+class Verdict(NamedTuple):
+    """On an output, its gradient, or a parameter's. They sort as the reference ran."""
+
+    backward: bool
+    time: int
+    place: Place
+    parameter: str
+    complaint: str
+
+
+class Match(NamedTuple):
+    """A right output, whose gradient is still to be judged. `turn` counts the forward passes."""
+
+    gradient_time: int
+    place: Place
+    turn: int
+    part: Activation
+    expected: Activation
+    whole: Activation
+
+
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(gathered(tensor))
+
+
+def _activation(output: Output) -> Activation:
+    gradient = None if output.gradient is None else _read(output.gradient)
+    return Activation(_read(output.value), gradient)
+
+
+class Comparison:
+    """Every rank makes one, and takes all its verdicts."""
+
+    def __init__(
+        self, wanted: Recording, held: Recording, rtol: float | None, atol: float | None
+    ) -> None:
+        self.wanted, self.held = wanted, held
+        self.places = sorted(held.outputs.keys() & wanted.outputs.keys())
+        self.passes = min((len(held.outputs[place]) for place in self.places), default=1)
+        self.split = self._batch_is_split()
+        firsts = [calls[0].value for run in (held, wanted) for calls in run.outputs.values()]
+        precision = max((tolerance.dtype_rtol(value.dtype) for value in firsts), default=0.0)
+        data = [norm(_read(calls[0].value)) for calls in list(wanted.outputs.values())[:4]]
+        precisions, splits, datas = zip(
+            *exchange((precision, self.split, data)).values(), strict=True
+        )
+        self.rtol, self.atol = max(precisions) if rtol is None else rtol, atol
+        self.defaults = rtol is None and atol is None
+        # Otherwise a parameter's gradient depends on a reduction that may be yet to come.
+        self.one_batch = not any(splits) and all(other == data for other in datas)
+        self.group_sizes = [size for size in range(1, len(splits) + 1) if len(splits) % size == 0]
+
+    def _shapes(self, place: Place) -> tuple[torch.Size, torch.Size]:
+        return self.held.outputs[place][0].value.shape, self.wanted.outputs[place][0].value.shape
+
+    def _batch_is_split(self) -> bool:
+        """Whether a forward pass here sees other samples or tokens than one of the reference."""
+        shaped = [place for place in self.places if len(self._shapes(place)[0]) > 0]
+        if any(ours[:1] != theirs[:1] for ours, theirs in map(self._shapes, shaped)):
+            return True
+        last = max(shaped, key=lambda place: self.wanted.outputs[place][-1].time, default=None)
+        return last is not None and len({shape[:-1] for shape in self._shapes(last)}) > 1
+
+    def _cut_by_hand(self, name: str) -> bool:
+        """Such a layer may yield terms that its caller has yet to add up."""
+        ours, theirs = (
+            run.modules[name].parameters(recurse=False) for run in (self.held, self.wanted)
+        )
+        return [p.shape for p in ours] != [p.shape for p in theirs]
+
+    def _judge(
+        self, actual: torch.Tensor, expected: torch.Tensor, typical: float, backward: bool
+    ) -> str:
+        """`typical` is the size of an element of the tensors around `expected`."""
+        floor = tolerance.MODULE_FLOOR * self.rtol * typical * math.sqrt(expected.numel())
+        allowed = (floor if self.atol is None else self.atol) + self.rtol * norm(expected)
+        error = distance(actual, expected)
+        if backward and self.defaults and allowed < error < math.inf:
+            error = tolerance.unexplained_by_gates(
+                difference(actual, expected), expected, self.rtol
+            )
+        return "" if error <= allowed else diagnose(actual, expected, allowed, self.group_sizes)
+
+    def verdicts(self) -> Iterator[Verdict]:
+        matches = []
+        for place in self.places:
+            outputs, originals = self.held.outputs[place], self.wanted.outputs[place]
+            calls = [_activation(output) for output in originals]
+            paired = len(outputs) == len(originals)
+            for index, output in enumerate(outputs):
+                part = _activation(output)
+                if not part.value.numel() or (self.split and not part.value.dim()):
+                    continue  # A loss over some of the batch has no counterpart.
+                nearest = index * len(originals) // len(outputs)
+                original, whole = originals[nearest], calls[nearest]
+                complete = part.value.shape == whole.value.shape
+                expected = whole
+                if not (paired and complete):
+                    expected = counterpart(part, [whole] if paired else calls, self.rtol, paired)
+                complaint = self._judge(part.value, expected.value, _typical(whole.value), False)
+                if complaint and complete and self._cut_by_hand(place[0]):
+                    continue
+                yield Verdict(False, original.time, place, "", complaint)
+                # An output that the whole batch shares gets only this rank's term of its gradient.
+                if not complaint and not (self.split and complete):
+                    turn = index * self.passes // len(outputs)
+                    matches.append(
+                        Match(original.gradient_time, place, turn, part, expected, whole)
+                    )
+        yield from self._gradient_verdicts(sorted(matches, key=lambda match: match[:3]))
+        if self.one_batch:
+            yield from self._parameter_verdicts()
+
+    def _gradient_verdicts(self, matches: list[Match]) -> Iterator[Verdict]:
+        """A mean over part of the batch scales all the gradients of that pass by one factor."""
+        scales: dict[int, float] = {}
+        for time, place, turn, part, expected, whole in matches:
+            if part.gradient is None or expected.gradient is None or whole.gradient is None:
+                continue
+            if self.split and turn not in scales:
+                scale = factor(part.gradient, expected.gradient)
+                if 0 < scale < math.inf:
+                    scales[turn] = scale
+            gradient = part.gradient / scales.get(turn, 1.0)
+            complaint = self._judge(gradient, expected.gradient, _typical(whole.gradient), True)
+            yield Verdict(True, time, place, "", complaint)
+
+    def _parameter_verdicts(self) -> Iterator[Verdict]:
+        for name, place in {place[0]: place for place in reversed(self.places)}.items():
+            ours, theirs = (run.new_gradients(name) for run in (self.held, self.wanted))
+            pairs = {key: (_read(ours[key]), _read(theirs[key])) for key in ours if key in theirs}
+            if len(set(self._shapes(place))) > 1 or self._cut_by_hand(name):
+                continue
+            time = max(output.gradient_time for output in self.wanted.outputs[place])
+            typical = _typical(*(expected for _, expected in pairs.values()))
+            for key, pair in pairs.items():
+                yield Verdict(True, time, place, key, self._judge(*pair, typical, True))
+
+
+def _typical(*tensors: torch.Tensor) -> float:
+    return tolerance.root_mean_square((norm(tensor), tensor.numel()) for tensor in tensors)
