@@ -177,3 +177,11 @@ def inside_blocking_p2p() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def unwaited_functional_calls() -> int:
+    return torch._C._distributed_c10d._get_work_registry_size()

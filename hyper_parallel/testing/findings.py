@@ -1,8 +1,8 @@
 """What the harness reports: findings, and the failure that carries one out of the ranks."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hyper_parallel.testing.source import Site
@@ -65,6 +65,19 @@ class Finding:
         ]
         lines += [f"  {line}" for note in self.notes for line in note.splitlines()]
         return "\n".join(lines)
+
+
+def fold_findings(findings: Mapping[int, Finding]) -> tuple[Finding, list[int]]:
+    """The lowest rank's finding, joined by those that other ranks made at the same lines."""
+
+    def gist(finding: Finding) -> tuple[str, list[Site | None]]:
+        return finding.kind, [line.site for line in finding.evidence]
+
+    first = findings[min(findings)]
+    ranks = [rank for rank in sorted(findings) if gist(findings[rank]) == gist(first)]
+    headline = first.headline.replace(f"rank {ranks[0]} ", f"{name_ranks(ranks)} ", 1)
+    evidence = [line for rank in ranks for line in findings[rank].evidence]
+    return replace(first, headline=headline, evidence=evidence), ranks
 
 
 class RankFailure(AssertionError):

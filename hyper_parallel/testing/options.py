@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 DEVICE_OF_BACKEND = {"fake": "cpu", "gloo": "cpu", "nccl": "cuda", "hccl": "npu"}
 TARGETS = ("nccl", "hccl", "gloo")
@@ -55,5 +56,12 @@ class Options:
         return self.device or DEVICE_OF_BACKEND[self.backend]
 
 
-# The running pytest session's options, for code that runs outside any rank.
+class RunningTest(NamedTuple):
+    path: Path
+    name: str
+    nodeid: str
+
+
+# The pytest session's options and its current test, for code that runs outside any rank.
 session_options = Options()
+session_test: RunningTest | None = None

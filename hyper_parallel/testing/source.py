@@ -1,9 +1,12 @@
 """Find the user's own source line behind a call that went through torch."""
 
+import ast
 import importlib.util
+import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -55,4 +58,25 @@ def user_site() -> Site:
         if _verdicts.get(code.co_filename) is not False and is_user_file(code.co_filename):
             return Site(code.co_filename, frame.f_lineno, code.co_name)
         frame = frame.f_back
+    return UNKNOWN_SITE
+
+
+def syntax_at(file: str, line: int) -> list[ast.AST]:
+    """The syntax nodes that span a line, outermost first. Empty if the file is not Python."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return []
+    return [
+        node
+        for node in ast.walk(tree)
+        if getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
+    ]
+
+
+def raised_at(error: BaseException) -> Site:
+    """The innermost user frame of an exception."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_user_file(frame.f_code.co_filename):
+            return Site(frame.f_code.co_filename, line, frame.f_code.co_name)
     return UNKNOWN_SITE

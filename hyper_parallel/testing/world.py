@@ -4,21 +4,15 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from hyper_parallel.testing.options import Options
+from hyper_parallel.testing.options import Options, RunningTest
 
 if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
 
     from hyper_parallel.testing.sanitize.memory import MemoryMeter
-
-
-class RunningTest(NamedTuple):
-    path: Path
-    name: str
-    nodeid: str
 
 
 class World:
@@ -38,8 +32,8 @@ class World:
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size}, backend={self.backend!r})"
 
-    def begin(self, options: Options, directory: Path, test: RunningTest | None) -> None:
-        self.options, self._directory, self.test = options, directory, test
+    def begin(self, options: Options, directory: Path) -> None:
+        self.options, self._directory, self.test = options, directory, None
 
     @property
     def tmp_path(self) -> Path:

@@ -1,0 +1,186 @@
+"""The fake network of one test: it takes the ranks' messages, and answers those that wait.
+
+A rank hears of its matched calls only when it asks. So the hub never writes to a rank that is
+not reading, and always knows which ranks are blocked.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hyper_parallel.testing.fake.arena import Arena
+from hyper_parallel.testing.fake.hub.agreement import Creation, creation_fault, disagreement
+from hyper_parallel.testing.fake.hub.matcher import Entry, Group, Matcher, Meeting, Op
+from hyper_parallel.testing.fake.hub.ordering import GroupOrder, lonely_batch
+from hyper_parallel.testing.fake.hub.reduction import reduce_into
+from hyper_parallel.testing.fake.hub.routing import route
+from hyper_parallel.testing.fake.hub.stall import Wait, explain_stall, waiting
+from hyper_parallel.testing.fake.request import P2P, Piece, Request
+from hyper_parallel.testing.fake.rules import RULES
+from hyper_parallel.testing.findings import Evidence, Finding
+
+
+@dataclass(slots=True)
+class _Loan:
+    """The arena blocks of one meeting, which go back to their owners after the last reader."""
+
+    blocks: list[tuple[int, Piece]]
+    readers: int
+
+
+class Hub:
+    def __init__(self, size: int, arena: Arena, send: Callable[[int, Any], None]) -> None:
+        self._arena = arena
+        self._send = send
+        self._matcher = Matcher(self._agree)
+        self._order = GroupOrder()
+        self._groups: dict[str, Group] = {}
+        self._cold: set[Group] = set()
+        self._first_batches: dict[Group, Op] = {}
+        self._creations: list[list[Creation]] = [[] for _ in range(size)]
+        self._created: list[Creation] = []
+        self._notices: list[list[Any]] = [[] for _ in range(size)]
+        self._freed: list[list[Piece]] = [[] for _ in range(size)]
+        self._loans: dict[tuple[int, int], list[_Loan]] = {}
+        self._wakes_at_any: set[int] = set()
+        self._refused: list[Meeting] = []
+        self.waits: dict[int, Wait] = {}
+        self.has_fault = False
+        self.handlers: dict[str, Callable[..., None]] = {
+            "group": self._declare,
+            "created": self._create,
+            "post": self._post,
+            "wait": self._wait,
+            "poll": self._reply,
+        }
+
+    def finding(self, ended: Mapping[int, str], stalled: bool) -> Finding | None:
+        """The fault to report. `stalled` says that every rank is in `waits` or in `ended`."""
+        if finding := creation_fault(self._creations, {}):
+            return finding
+        if self._refused:
+            return disagreement(min(self._refused, key=_position))
+        if not stalled:
+            return None
+        if not self.waits:
+            late = creation_fault(self._creations, ended) or self._order.cycle()
+            return late or lonely_batch(self._first_batches)
+        return explain_stall(self._matcher.entries.values(), self.waits, ended)
+
+    def waiting(self) -> list[Evidence]:
+        return [line for rank in sorted(self.waits) for line in waiting(self.waits[rank])]
+
+    def _declare(self, rank: int, key: str, ranks: tuple[int, ...], rules: str, warm: bool) -> None:
+        if key not in self._groups:
+            group = self._groups[key] = Group(key, ranks, RULES[rules])
+            if not warm:
+                self._cold.add(group)
+
+    def _create(self, rank: int, creation: Creation) -> None:
+        index = len(self._creations[rank])
+        self._creations[rank].append(creation)
+        if index == len(self._created):
+            self._created.append(creation)
+        self.has_fault |= creation[:2] != self._created[index][:2]
+
+    def _agree(self, meeting: Meeting) -> bool:
+        if disagreement(meeting) is None:
+            return True
+        self._refused.append(meeting)
+        self.has_fault = True
+        return False
+
+    def _post(
+        self,
+        rank: int,
+        number: int,
+        key: str,
+        batched: bool,
+        blocking: bool,
+        operations: list[tuple[Any, Piece]],
+        read: list[int],
+    ) -> None:
+        if read:
+            self._return_loans(rank, read)
+        group = self._groups[key]
+        requests = [(Request._make(fields), data) for fields, data in operations]
+        entry, matched = self._matcher.post(rank, number, group, batched, requests)
+        if blocking:
+            self.waits[rank] = Wait(entry, requests[0][0].site)
+        if group.rules.streams:
+            self._note_order(entry, batched)
+        for meeting in matched:
+            route(meeting, self._reduce)
+            self._lend(meeting)
+        for finished in {op.entry: None for meeting in matched for op in meeting.ops}:
+            if not finished.unmatched:
+                self._notify(finished)
+
+    def _note_order(self, entry: Entry, batched: bool) -> None:
+        for op in entry.ops:
+            if op.request.kind not in P2P:
+                self._order.add(op)
+            elif batched and entry.group in self._cold:
+                first = self._first_batches.setdefault(entry.group, op)
+                if op.rank < first.rank:
+                    self._first_batches[entry.group] = op
+
+    def _reduce(self, ops: Sequence[Op]) -> Piece:
+        first, view = ops[0], self._arena.view
+        total = bytearray(first.data) if isinstance(first.data, bytes) else view(first.data)
+        others = [view(op.data) for op in ops[1:]]
+        reduce_into(total, others, first.request.dtype, str(first.request.reduce_op))
+        if isinstance(total, bytearray):
+            return bytes(total)
+        for op in ops[1:]:
+            self._freed[op.rank].append(op.data)
+            op.data = b""
+        return first.data
+
+    def _lend(self, meeting: Meeting) -> None:
+        blocks = [(op.rank, op.data) for op in meeting.ops if not isinstance(op.data, bytes)]
+        if blocks:
+            readers = [op for op in meeting.ops if op.result] or meeting.ops
+            loan = _Loan(blocks, len(readers))
+            for op in readers:
+                self._loans.setdefault((op.rank, op.entry.number), []).append(loan)
+
+    def _return_loans(self, rank: int, read: list[int]) -> None:
+        for number in read:
+            for loan in self._loans.pop((rank, number)):
+                loan.readers -= 1
+                if not loan.readers:
+                    for owner, block in loan.blocks:
+                        self._freed[owner].append(block)
+
+    def _notify(self, entry: Entry) -> None:
+        rank, first = entry.rank, entry.ops[0]
+        source = None
+        if first.request.kind == "recv":
+            source = next(op.rank for op in first.meeting.ops if op is not first)
+        lent = (rank, entry.number) in self._loans
+        self._notices[rank].append((entry.number, [op.result for op in entry.ops], source, lent))
+        wait = self.waits.get(rank)
+        if wait is not None and (wait.entry is entry or rank in self._wakes_at_any):
+            del self.waits[rank]
+            self._wakes_at_any.discard(rank)
+            self._reply(rank)
+
+    def _wait(self, rank: int, number: int, site: Any, at_any: bool, read: list[int]) -> None:
+        self._return_loans(rank, read)
+        entry = self._matcher.entries.get((rank, number))
+        if entry is None or (at_any and self._notices[rank]):
+            self._reply(rank)
+            return
+        self.waits[rank] = Wait(entry, site)
+        if at_any:
+            self._wakes_at_any.add(rank)
+
+    def _reply(self, rank: int) -> None:
+        self._send(rank, ("matched", self._notices[rank], self._freed[rank]))
+        self._notices[rank], self._freed[rank] = [], []
+
+
+def _position(meeting: Meeting) -> tuple[int, int]:
+    """Put first the meeting that came first for its ranks, whatever order the hub heard it in."""
+    return min((op.entry.number, op.rank) for op in meeting.ops)

@@ -1,0 +1,89 @@
+"""Reduce in rank order, rounding after each step, so that results repeat bit for bit."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy
+import torch
+
+from hyper_parallel.testing import _torch
+
+Buffer = bytes | bytearray | memoryview
+
+_OPERATIONS = {
+    "SUM": "add",
+    "AVG": "add",
+    "PREMUL_SUM": "add",
+    "PRODUCT": "multiply",
+    "MIN": "minimum",
+    "MAX": "maximum",
+    "BAND": "bitwise_and",
+    "BOR": "bitwise_or",
+    "BXOR": "bitwise_xor",
+}
+# numpy is quicker to call and starts no OpenMP pool, but lacks narrow floats or is slow on them.
+_NUMPY_DTYPES = {
+    name: numpy.dtype(name)
+    for name in "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128".split()
+}
+# A block of the total stays in the cache while every rank's part is added to it.
+_NUMPY_BLOCK_BYTES = 2**19
+_TORCH_BLOCK_BYTES = 2**15
+_BYTES_PER_THREAD = 2**21
+
+
+def reduce_into(total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str) -> None:
+    """Fold `others` into `total`, which holds the first rank's values."""
+    nbytes = len(total)
+    if nbytes < 2 * _BYTES_PER_THREAD:
+        _reduce_blocks(total, others, dtype, reduce_op, 0, 1)
+        return
+    count = min(len(os.sched_getaffinity(0)), nbytes // _BYTES_PER_THREAD)
+    with ThreadPoolExecutor(count) as threads:
+        shares = [
+            threads.submit(_reduce_blocks, total, others, dtype, reduce_op, share, count)
+            for share in range(count)
+        ]
+    for share in shares:
+        share.result()
+
+
+def _reduce_blocks(
+    total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str, share: int, shares: int
+) -> None:
+    native = dtype in _NUMPY_DTYPES
+    fold, block = (_fold_numpy, _NUMPY_BLOCK_BYTES) if native else (_fold_torch, _TORCH_BLOCK_BYTES)
+    whole = memoryview(total)
+    for start in range(share * block, len(total), shares * block):
+        span = slice(start, start + block)
+        fold(whole[span], [other[span] for other in others], dtype, reduce_op)
+
+
+def _fold_numpy(total: memoryview, others: list[Buffer], dtype: str, reduce_op: str) -> None:
+    kind = _NUMPY_DTYPES[dtype]
+    operation = getattr(numpy, _OPERATIONS[reduce_op])
+    values: Any = numpy.frombuffer(total, kind)
+    with numpy.errstate(all="ignore"):
+        for other in others:
+            operation(values, numpy.frombuffer(other, kind), values)
+        if reduce_op == "AVG":
+            count = len(others) + 1
+            if kind.kind in "fc":
+                values /= count
+            else:  # Integers round toward zero, as in NCCL.
+                wide = values.astype(numpy.int64)
+                values[:] = (wide - numpy.fmod(wide, count)) // count
+
+
+def _fold_torch(total: memoryview, others: list[Buffer], dtype: str, reduce_op: str) -> None:
+    kind = getattr(torch, dtype)
+    operation = getattr(torch, _OPERATIONS[reduce_op])
+    with _torch.no_dispatch():
+        values = torch.frombuffer(total, dtype=kind)
+        for other in others:
+            part = torch.frombuffer(bytearray(other), dtype=kind)
+            values.copy_(operation(values.float(), part.float()))
+        if reduce_op == "AVG":
+            values.copy_(values.float() / (len(others) + 1))

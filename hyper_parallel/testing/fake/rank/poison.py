@@ -1,0 +1,102 @@
+"""The values that a buffer holds until its result arrives, and how to know them again.
+
+Floats hold a signalling NaN. Arithmetic in place quiets it, so the write shows in the bits, and
+its payload passes to whatever is computed from it.
+"""
+
+import ast
+import struct
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from hyper_parallel.testing import _torch
+from hyper_parallel.testing.fake.rank import buffers
+from hyper_parallel.testing.source import is_user_file, syntax_at
+
+_PAYLOAD = 0x25C3E1
+_FLOATS = {
+    torch.float64: 0x7FF << 52 | _PAYLOAD << 29,
+    torch.float32: 0xFF << 23 | _PAYLOAD,
+    torch.bfloat16: 0xFF << 7 | _PAYLOAD >> 16,
+    torch.float16: 0x1F << 10 | _PAYLOAD >> 13,
+}
+_OTHER_BYTE = 0xA5
+# What arithmetic makes of a poisoned integer is nearly always at least this large.
+_ABSURD = {torch.int32: 2**26, torch.int64: 2**52}
+_SEARCH_DEPTH = 3
+
+
+def poison(tensor: Tensor) -> None:
+    dtype = tensor.dtype.to_real()
+    bits = _FLOATS.get(dtype)
+    if bits is None:
+        word, bits = "u1", 0xFF if dtype.is_floating_point else _OTHER_BYTE
+    else:
+        word = f"u{dtype.itemsize}"
+    buffers.overwrite(tensor, lambda memory: numpy.frombuffer(memory, word).fill(bits))
+
+
+def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
+    """Whether a tensor or number comes from a poisoned buffer of one of `dtypes`."""
+    if isinstance(value, Tensor):
+        if value.is_meta or value.is_sparse or _torch.has_own_dispatch(type(value)):
+            return False
+        if not value.numel() or not value.untyped_storage().nbytes():
+            return False
+        with _torch.no_dispatch():
+            flat = value.detach().flatten()
+            if value.is_floating_point() or value.is_complex():
+                suspects = flat[flat.isnan()][:1].tolist()
+            else:
+                suspects = [int(extreme) for extreme in flat.long().aminmax()]
+                if value.dtype in dtypes and value.element_size() < 4:
+                    return set(bytes(buffers.read(value))) == {_OTHER_BYTE}
+        return any(is_poisoned(suspect, dtypes) for suspect in suspects)
+    if isinstance(value, complex):
+        return is_poisoned(value.real, dtypes)
+    if isinstance(value, float) and value != value:
+        (bits,) = struct.unpack("Q", struct.pack("d", value))
+        # Narrow floats keep too little of the payload to tell one NaN from another.
+        narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+        return narrow or bits >> 29 & 0x3FFFFF == _PAYLOAD
+    if isinstance(value, int | float):
+        return any(_ABSURD.get(dtype, numpy.inf) <= abs(value) < 2**63 for dtype in dtypes)
+    return False
+
+
+def used_values(error: BaseException) -> Iterator[tuple[str, int, str, list[Any]]]:
+    """For each user frame of a failure, innermost first: its place, and what its statement used."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code = frame.f_code
+        if not is_user_file(code.co_filename):
+            continue
+        statements = [n for n in syntax_at(code.co_filename, line) if isinstance(n, ast.stmt)]
+        nodes = list(ast.walk(statements[-1])) if statements else []
+        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        scope = {**frame.f_globals, **frame.f_locals}
+        values = [leaf for name in names for leaf in _leaves(scope.get(name), attributes)]
+        yield code.co_filename, line, code.co_name, values
+
+
+def _leaves(value: Any, attributes: set[str], depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
+    if isinstance(value, Tensor | int | float | complex):
+        yield value
+    if not depth:
+        return
+    if isinstance(value, Tensor):
+        inner = [value.grad] if "grad" in attributes and value.is_leaf else []
+    elif isinstance(value, list | tuple | dict):
+        inner = list(value.values() if isinstance(value, dict) else value)
+    elif isinstance(value, torch.nn.Module):
+        inner = [*value.parameters(), *value.buffers()]
+    else:
+        fields = getattr(value, "__dict__", {})
+        inner = [fields[name] for name in attributes if name in fields]
+    for item in inner:
+        yield from _leaves(item, attributes, depth - 1)

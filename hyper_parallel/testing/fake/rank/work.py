@@ -1,0 +1,102 @@
+"""The handle that an asynchronous call returns."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hyper_parallel.testing import _torch
+from hyper_parallel.testing.source import user_site
+
+if TYPE_CHECKING:
+    from hyper_parallel.testing.fake.rank.engine import Engine, Pending
+
+# C++ can outlive Python's last reference to a handle, and would then wait on an empty shell for
+# ever. So dropped handles are kept for a while, without their tensors.
+_dropped: list["Work"] = []
+_DROPPED_KEPT = 4096
+
+
+def _completed(value: list[Tensor]) -> torch.futures.Future:
+    future: torch.futures.Future = torch.futures.Future()
+    future.set_result(value)
+    return future
+
+
+class Work(dist.Work):
+    """With no `pending`, the handle of a call that has already returned its result."""
+
+    def __init__(self, engine: "Engine", pending: "Pending | None") -> None:
+        super().__init__()
+        self._engine = engine
+        self._pending = pending
+
+    def __del__(self) -> None:
+        if self._pending is not None:
+            self._pending.results = []
+        _dropped.append(self)
+        if len(_dropped) > 2 * _DROPPED_KEPT and not _torch.unwaited_functional_calls():
+            del _dropped[:_DROPPED_KEPT]
+
+    @_torch.hidden_from_dynamo
+    def wait(self, timeout: Any = None) -> bool:
+        __tracebackhide__ = True
+        if self._pending is not None:
+            self._engine.wait(self._pending, user_site())
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    @_torch.hidden_from_dynamo
+    def is_completed(self) -> bool:
+        return self._pending is None or self._engine.poll(self._pending, user_site())
+
+    def is_success(self) -> bool:
+        return True
+
+    def result(self) -> list[Tensor]:
+        return [] if self._pending is None else list(self._pending.results)
+
+    def _source_rank(self) -> int:
+        if self._pending is None or self._pending.source is None:
+            raise RuntimeError("only a receive that has been waited for has a source rank")
+        return self._pending.group.ranks.index(self._pending.source)
+
+    source_rank = _source_rank
+
+    @_torch.hidden_from_dynamo
+    def get_future(self) -> torch.futures.Future:
+        """DDP waits for a collective's future in C++, out of our sight, so that one comes done."""
+        if self._pending is not None and self._pending.is_p2p:
+            return LazyFuture(self)
+        self.wait()
+        return _completed(self.result())
+
+
+class LazyFuture(torch.futures.Future):
+    """The future of a send or receive, which must not block before its partners are posted."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work = work
+
+    def wait(self) -> Any:
+        if not super().done():
+            self._work.wait()
+            self.set_result(self._work.result())
+        return super().wait()
+
+    def done(self) -> bool:
+        return self._work.is_completed() and self.wait() is not None
+
+    def then(self, callback: Any) -> torch.futures.Future:
+        self.wait()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Any) -> None:
+        self.wait()
+        super().add_done_callback(callback)
