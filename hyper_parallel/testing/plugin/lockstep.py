@@ -39,11 +39,12 @@ def for_hypothesis(item: pytest.Item, rank: Rank) -> Iterator[None]:
     import hypothesis
 
     with pytest.MonkeyPatch.context() as patch:
-        if hypothesis.core.global_force_seed is None:
-            patch.setattr(hypothesis.core, "global_force_seed", rank.world.options.seed)
         test = getattr(item, "function", None)
+        own = getattr(test, "_hypothesis_internal_use_settings", hypothesis.settings.default)
+        seeded = own.derandomize or getattr(test, "_hypothesis_internal_use_seed", None) is not None
+        if hypothesis.core.global_force_seed is None and not seeded:
+            patch.setattr(hypothesis.core, "global_force_seed", rank.world.options.seed)
         if test is not None and hypothesis.is_hypothesis_test(test) and hasattr(test, "hypothesis"):
-            own = test._hypothesis_internal_use_settings
             # Each of these would depend on a rank's own clock, files or lines run.
             shared = hypothesis.settings(
                 own,

@@ -67,7 +67,7 @@ def _fold_numpy(total: memoryview, others: list[Buffer], dtype: str, reduce_op: 
     values: Any = numpy.frombuffer(total, kind)
     with numpy.errstate(all="ignore"):
         for other in others:
-            operation(values, numpy.frombuffer(other, kind), values)
+            operation(values, numpy.frombuffer(other, kind), out=values)
         if reduce_op == "AVG":
             count = len(others) + 1
             if kind.kind in "fc":
