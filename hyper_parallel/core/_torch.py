@@ -15,6 +15,7 @@ functional_collectives = torch.ops._c10d_functional
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 OpOverload = torch._ops.OpOverload
@@ -86,6 +87,19 @@ def group_device(group: dist.ProcessGroup | None) -> torch.device:
 
 def schema_of(op: OpOverload) -> Any:
     return op._schema
+
+
+def fastest_call(op: OpOverload) -> Callable:
+    """The operator's Python binding if it surely takes the same arguments: it is twice as fast."""
+    name, arguments = op._schema.name.removeprefix("aten::"), op._schema.arguments
+    simple = all(a.kwarg_only or str(a.type) == "Tensor" for a in arguments)
+    if name in ("t", "transpose", "permute", "view", "unsqueeze", "mm", "bmm", "addmm", "cat") or (
+        simple and torch.Tag.pointwise in op.tags
+    ):
+        return getattr(torch._C._VariableFunctions, name, None) or getattr(
+            torch.Tensor, name, op._op
+        )
+    return op._op
 
 
 def is_composite(op: OpOverload) -> bool:

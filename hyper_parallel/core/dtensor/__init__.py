@@ -5,7 +5,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from . import functions as functions
 from .custom import check_sharding, register_sharding
 from .dispatch import ReplicatedFallbackWarning
-from .functions import implicit_replication
+from .mixing import implicit_replication
 from .distribute import distribute_module, distribute_tensor, local_map
 from .dtensor import DTensor
 from .factories import empty, full, ones, rand, randn, zeros

@@ -162,6 +162,12 @@ class DTensor(Tensor):
     def dim(self) -> int:
         return self._layout.ndim
 
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        return self._layout.shape if dim is None else self._layout.shape[dim]
+
+    def is_floating_point(self) -> bool:
+        return self._local_tensor.is_floating_point()
+
     def numel(self) -> int:
         return self._layout.numel
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyper_parallel.core._torch import increment_version
 
-from .dtensor import DTensor, local_of, wrap_view
+from .dtensor import DTensor, local_of, wrap, wrap_view
 from .layout import Grid, Layout, dense_stride
 from .mirror import Mirror, live_mirrors, note_write, write_back
 from .placements import MAX, MIN, PRODUCT
@@ -103,18 +103,20 @@ class Plan:
             self.sketch = self._run_on_meta(args, kwargs)
             if not self.shapes_vary:
                 self.layouts = self._layouts(self.sketch, is_global=True)
-        self.kernel: Callable = operator.op
+        self.kernel = operator.call
         self.local_arguments: dict[str, Any] = {}
         if not self.idle:
             chosen = Chosen(dict(zip(call.tensors, self.targets, strict=True)), self.layouts or [])
             if signature.local_arguments and not self.whole:
                 self.local_arguments = signature.local_arguments(chosen)
             if signature.kernel and not self.whole:
-                self.kernel = signature.kernel(operator.op, chosen)
+                self.kernel = signature.kernel(operator.call, chosen)
         # Nothing to do but call the operator on the shards as they are.
-        self.is_direct = self.kernel is operator.op and not (
+        self.is_direct = self.kernel is operator.call and not (
             self.moves or self.idle or self.local_arguments or self.shapes_vary
         )
+        # Once it is known: the layout of the only result, if there is no more to do than wrap it.
+        self.result: Layout | None = None
 
     def _run_on_meta(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operands = iter(self.tensors)
@@ -150,7 +152,15 @@ class Plan:
         return layouts
 
     def run(self, args: Sequence[Any], kwargs: dict, shards: list, shard_kwargs: dict) -> Any:
-        mirror = args[0]._mirror if self.operator.is_view else None
+        layout, is_view = self.result, self.operator.is_view
+        mirror = args[0]._mirror if is_view else None
+        if layout is not None:
+            local = self.kernel(*shards, **shard_kwargs)
+            if is_view:
+                return wrap_view(local, layout, mirror)
+            return wrap(
+                local.contiguous() if layout.order is None else arranged(local, layout), layout
+            )
         if self.moves or self.written:
             tensors = tensors_in(args, kwargs)
             moved = self._move(tensors)
@@ -218,10 +228,13 @@ class Plan:
     def _wrap(self, result: Any, mirror: Mirror | None) -> Any:
         if self.shapes_vary:
             [result], _ = map_tensors(lambda t: self._wrap_whole(t, mirror), [result], {})
-            return tuple(result) if self.operator.outputs > 1 else result
+            return result
         if self.layouts is None:
             self.layouts = self._layouts(result, is_global=False)
         if isinstance(result, Tensor):
+            usual = self.operator.is_view or (self.layouts[0] and self.layouts[0].is_dense)
+            if self.is_direct and usual and self.operator.name != "view" and not self.written:
+                self.result = self.layouts[0]
             return self._wrap_one(result, self.layouts[0], mirror)
         if not isinstance(result, (list, tuple)):
             return result

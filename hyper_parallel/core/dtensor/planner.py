@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from .layout import Grid, Layout, dense_stride
-from .placements import AVG, REPLICATE, SUM, InnerShard, Partial, Placement, Shard
+from .placements import AVG, REPLICATE, SUM, InnerShard, Placement, Shard
 from .signature import Operand, Option
 
 # A collective costs as much as moving this many elements, before it moves any.
@@ -47,9 +47,12 @@ def _cost(old: Placement, new: Placement, numel: int, ranks: int) -> float:
     return _LATENCY + (numel if isinstance(new, Shard) else 2 * numel + new.is_partial())
 
 
-def _partial_kinds(options: Sequence[Option | None]) -> set[Placement]:
-    outputs = [p for option in options if option for p in option.outputs]
-    return {SUM if p is AVG else p for p in outputs if isinstance(p, Partial)}
+def _commute(first: Option, second: Option | None) -> bool:
+    """An output cannot be, say, a sum over one axis and a maximum over another."""
+    return second is None or not any(
+        a.is_partial() and b.is_partial() and a is not b and {a, b} != {SUM, AVG}
+        for a, b in zip(first.outputs, second.outputs, strict=False)
+    )
 
 
 def _as_inner(placements: tuple[Placement, ...]) -> tuple[Placement, ...]:
@@ -100,4 +103,4 @@ def _allowed(
         return False
     so_far = [*picked, option]
     counts = [ranks for ranks, other in zip(grid.sizes, so_far, strict=False) if other is option]
-    return option.fits(counts) and (not picked or len(_partial_kinds(so_far)) < 2)
+    return option.fits(counts) and all(_commute(option, other) for other in picked)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core._torch import OpOverload, schema_of
+from hyper_parallel.core._torch import OpOverload, fastest_call, schema_of
 
 from .dtensor import DTensor
 from .layout import Grid
@@ -23,7 +23,7 @@ class Operator:
         self.defaults = {a.name: a.default_value for a in self.arguments}
         self.written = [a.name for a in self.arguments if a.alias_info and a.alias_info.is_write]
         self.outs = [argument.name for argument in self.arguments if argument.is_out]
-        self.is_view = op.is_view
+        self.is_view, self.call = op.is_view, fastest_call(op)
         name = schema.name.removeprefix("aten::")
         self.in_place = name.endswith("_") and not name.endswith("__") and bool(self.written)
         # The name under which its rule is registered.
@@ -55,9 +55,9 @@ def map_tensors(function: Callable[[Tensor], Any], args: Any, kwargs: dict) -> t
     def visit(value: Any) -> Any:
         if isinstance(value, Tensor):
             return function(value)
-        return [visit(item) for item in value] if isinstance(value, (list, tuple)) else value
+        return type(value)(map(visit, value)) if type(value) in (list, tuple) else value
 
-    return visit(args), {name: visit(value) for name, value in kwargs.items()}
+    return list(map(visit, args)), {name: visit(value) for name, value in kwargs.items()}
 
 
 def tensors_in(args: Any, kwargs: dict) -> list[Tensor]:

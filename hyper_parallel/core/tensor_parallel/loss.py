@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hyper_parallel.core.dtensor import DTensor, Shard, functions
+from hyper_parallel.core.dtensor import DTensor, Shard, functions, implicit_replication
 from hyper_parallel.core.dtensor.dtensor import cross
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placements import REPLICATE, SUM, without_partial
@@ -118,7 +118,7 @@ def _handler(sharded: Callable[..., Tensor | None]) -> functions.Handler:
         result = sharded(*args, **kwargs)
         if result is not None:
             return result
-        with functions.implicit_replication():
+        with implicit_replication():
             return functions.call_through(function, args, kwargs)
 
     return handler
@@ -139,9 +139,7 @@ def loss_parallel() -> Iterator[None]:
 
     A plain target or weight counts as replicated.
     """
-    before = {
-        function: functions.handlers.get(function, functions.call_through) for function in _HANDLERS
-    }
+    before = {function: functions.handler_for(function) for function in _HANDLERS}
     functions.handlers.update(_HANDLERS)
     try:
         yield

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..placements import REPLICATE, SUM
 from ..signature import Call, Chosen, Operand, Signature, labelled, local_size, rule
+from .reduction import along
 
 
 @rule("convolution convolution_backward")
@@ -54,10 +55,14 @@ for _dims in (1, 2, 3):
 
 @rule("""
     grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward
-    channel_shuffle
 """)
 def _per_sample(call: Call) -> Signature:
     return _leading(call, 1)
+
+
+@rule("channel_shuffle")
+def _channel_shuffle(call: Call) -> Signature:
+    return along(call, 1)
 
 
 @rule("pixel_shuffle pixel_unshuffle im2col col2im")

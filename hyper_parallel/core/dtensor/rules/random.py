@@ -18,7 +18,26 @@ def _whole_like(local: Tensor, layout: Layout) -> Tensor:
     return local.new_empty_strided(layout.shape, layout.stride)
 
 
-@rule("uniform normal bernoulli random exponential cauchy log_normal geometric")
+@rule("bernoulli")
+def _bernoulli(call: Call) -> Signature | None:
+    if call.in_place or "p" in call.arguments:
+        return _fill(call)
+
+    # An element's draw does not depend on the other elements' probabilities.
+    def kernel(op: Callable, chosen: Chosen) -> Callable:
+        layout = chosen.inputs[call.self]
+
+        def draw(local: Tensor, **kwargs: Any) -> Tensor:
+            whole = local.new_zeros(layout.shape)
+            layout.cut(whole).copy_(local)
+            return layout.cut(op(whole, **kwargs)).clone()
+
+        return draw
+
+    return elementwise(call, kernel=kernel)
+
+
+@rule("uniform normal random exponential cauchy log_normal geometric")
 def _fill(call: Call) -> Signature | None:
     if len(call.tensors) > 1 or not call.in_place:
         return None

@@ -80,6 +80,12 @@ def _extreme(call: Call) -> Signature:
     return _reduction(call, MAX if call.name.endswith("max") else MIN, repeats=True)
 
 
+@rule("aminmax")
+def _both_extremes(call: Call) -> Signature:
+    options = _reduction(call, MIN).options
+    return Signature([o._replace(outputs=(MIN, MAX)) if MIN in o.outputs else o for o in options])
+
+
 @rule("any all _is_any_true _is_all_true")
 def _logical(call: Call) -> Signature:
     return _reduction(call, MAX if "any" in call.name else MIN)
@@ -96,7 +102,7 @@ def _norm(call: Call) -> Signature:
     return _reduction(call, NormPartial(power) if power > 0 else None, repeats=True)
 
 
-@rule("argmax argmin aminmax median nanmedian mode kthvalue logsumexp var std var_mean std_mean")
+@rule("argmax argmin median nanmedian mode kthvalue logsumexp var std var_mean std_mean")
 def _over_whole_dims(call: Call) -> Signature:
     return _reduction(call)
 
