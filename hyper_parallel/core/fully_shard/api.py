@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core import _torch
 from hyper_parallel.core.dtensor.placements import Shard
-from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam, Site, claimed
+from hyper_parallel.core.fully_shard.hsdp_param import SHARDED_AS, HSDPParam, Site
 from hyper_parallel.core.fully_shard.hsdp_scheduler import HSDPScheduler
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
 from hyper_parallel.core.fully_shard.module import HSDPModule as HSDPModule
@@ -139,9 +139,9 @@ def _own_parameters(
             if param is None or id(param) in ignored:
                 continue
             name = prefix + attribute
-            if param in claimed:
+            if taken := getattr(param, SHARDED_AS, None):
                 raise ValueError(
-                    f"parameter '{name}' is already sharded, as '{claimed[param]}' of another "
+                    f"parameter '{name}' is already sharded, as '{taken}' of another "
                     "unit. Shard inner modules before outer ones, and modules that share a "
                     "weight together, as in fully_shard([embedding, head])"
                 )

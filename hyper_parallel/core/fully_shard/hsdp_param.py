@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel.core import _torch
 from hyper_parallel.core.device import pinned_empty
@@ -31,8 +30,9 @@ from hyper_parallel.core.fully_shard.policies import (
     OffloadPolicy,
 )
 
-# Every parameter that a unit has taken or made, with its name there: how ties are noticed.
-claimed: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# An attribute of every parameter that a unit has taken or made, holding its name there: how ties
+# are noticed. A weak dictionary would not do, as `Module.to` refuses a weakly referenced DTensor.
+SHARDED_AS = "_sharded_as"
 
 
 class Site(NamedTuple):
@@ -94,7 +94,7 @@ class HSDPParam:
         for key, value in vars(original).items():
             if not hasattr(self.sharded, key):
                 setattr(self.sharded, key, value)
-        claimed[original] = claimed[self.sharded] = self.name
+        vars(original)[SHARDED_AS] = vars(self.sharded)[SHARDED_AS] = self.name
         self.show(self.sharded)
 
     def _store(self, local: Tensor) -> Tensor:
@@ -129,7 +129,6 @@ class HSDPParam:
                     "change the model before sharding it, or use load_full_state_dict"
                 )
             self.sharded = found  # type: ignore[assignment]
-            claimed[found] = self.name
             self.show(self.sharded)
             return
 
@@ -141,6 +140,7 @@ class HSDPParam:
     def settle(self) -> None:
         """After the module was converted or loaded: tie again, and go back to host memory."""
         self.follow_replacement()
+        vars(self.sharded)[SHARDED_AS] = self.name
         local = local_of(self.sharded)
         if not self.offload or local.is_meta:
             return
@@ -165,7 +165,7 @@ class HSDPParam:
         if self.unsharded.requires_grad and self.reduce_dtype != dtype:
             me = weakref.proxy(self)
             self.unsharded.register_post_accumulate_grad_hook(lambda _: me.on_gradient())
-        claimed[self.unsharded] = self.name
+        vars(self.unsharded)[SHARDED_AS] = self.name
         self.storage = self.rows.untyped_storage()
         self.nbytes = self.storage.nbytes()
         self.storage.resize_(0)
