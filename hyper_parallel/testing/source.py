@@ -29,13 +29,13 @@ class Site(NamedTuple):
 UNKNOWN_SITE = Site("<unknown>", 0, "<unknown>")
 
 
-def _package_directory(name: str) -> str:
+def _home(name: str) -> str:
     spec = importlib.util.find_spec(name)
     assert spec is not None and spec.origin is not None
-    return os.path.dirname(spec.origin) + os.sep
+    return spec.origin.removesuffix("__init__.py")
 
 
-_LIBRARIES = (*map(_package_directory, ("torch", "hyper_parallel", "_pytest", "pluggy")), "<")
+_LIBRARIES = (*map(_home, ("torch", "hyper_parallel", "_pytest", "pluggy", "typing_extensions")), "<")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _verdicts: dict[str, bool] = {}
 

@@ -100,7 +100,9 @@ class Groups:
             side_channel = bool(members) and asked == "gloo"
             rules = RULES["gloo" if side_channel else seat.options.target]
             ranks = members or tuple(range(seat.size))
-            self._fake.adopt(group, FakeGroup(f"{prefix}.{name}", ranks, rules))
+            # Ranks that disagree on how a group was made must not meet in it.
+            key = f"{name}/{prefix}/{hash(ranks):x}"
+            self._fake.adopt(group, FakeGroup(key, ranks, rules))
             if side_channel:
                 _c10d.show_backend_as(group, asked)
         return group, store
