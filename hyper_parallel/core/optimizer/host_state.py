@@ -114,7 +114,7 @@ class HostState(_MappingMethods, dict[str, Any]):
         dict.__delitem__(self, key)
         self.reassigned = True
 
-    def __ior__(self, other: Any) -> "HostState":
+    def __ior__(self, other: Any) -> "HostState":  # type: ignore[misc]
         self.update(other)
         return self
 
