@@ -11,6 +11,7 @@ from hyper_parallel.testing.source import is_user_file
 HOST = Timeline("the host")
 
 _HARNESS = os.path.dirname(os.path.dirname(__file__))
+_WRAPPERS = ("/functional.py", "/_tensor.py", "/graph.py")
 
 
 def clash(rank: int, earlier: Access, later: Access, region: Region, pinned: bool) -> Finding:
@@ -75,9 +76,9 @@ def _evidence(rank: int, access: Access) -> Evidence:
 def _operation(step: Step) -> str:
     if step.communicates:
         return step.name
-    text = f"{step.name.strip('_') if step.name.startswith('_') else step.name}"
+    text = step.name.removeprefix("_").replace("local_scalar_dense", "item")
     file = step.caller.co_filename if step.caller else _HARNESS
-    if not is_user_file(file) and not file.startswith(_HARNESS):
+    if not is_user_file(file) and not file.startswith(_HARNESS) and not file.endswith(_WRAPPERS):
         text += f" (from {os.path.basename(file)}, line {step.caller_line})"
     return f"{text} on {step.timeline.name}"
 

@@ -117,6 +117,8 @@ class Sanitizer(Observer):
                 stream.wait(origin.moment())
 
         caller = sys._getframe(2)
+        if caller.f_code.co_name == "__call__":  # An operator's own, in `torch.ops`.
+            caller = caller.f_back or caller
         stream.now += 1
         step = _new_step(
             (stream, stream.now, operator.name, user_site(), caller.f_code, caller.f_lineno, False)

@@ -229,5 +229,5 @@ STREAM_PATCHES: list[Patch] = [
 # Only for a CPU rank. Torch's FSDP2 asks `torch.accelerator` for a stream whatever its device.
 ACCELERATOR_PATCHES: list[Patch] = [
     (torch.accelerator, "current_stream", torch.cpu.current_stream),
-    (torch.accelerator, "synchronize", _synchronize),
+    (torch.accelerator, "synchronize", lambda device=None: torch.cpu.synchronize(device)),
 ]
