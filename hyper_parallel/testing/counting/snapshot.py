@@ -19,8 +19,9 @@ from hyper_parallel.testing import options
 from hyper_parallel.testing.counting import snapshot_format as text
 from hyper_parallel.testing.counting.record import Record, calls_table
 from hyper_parallel.testing.counting.snapshot_format import Row, Snapshot
+from hyper_parallel.testing.options import RunningTest
 from hyper_parallel.testing.source import user_site
-from hyper_parallel.testing.world import RunningTest, active_world
+from hyper_parallel.testing.world import active_world
 
 UPDATE = "--ranks-update-snapshots"
 

@@ -11,6 +11,7 @@ from hyper_parallel.testing.intercept import unobserved
 from hyper_parallel.testing.numerics import tolerance
 from hyper_parallel.testing.numerics.comparison import Comparison, Verdict
 from hyper_parallel.testing.numerics.divergence import divergence, exchange
+from hyper_parallel.testing.numerics.naming import with_parents
 from hyper_parallel.testing.numerics.recording import Recording
 from hyper_parallel.testing.source import user_site
 
@@ -63,8 +64,7 @@ def _blame(first: Verdict, right: list[Verdict]) -> tuple[str, str]:
         return own, f"the output{path}"
     if first.parameter:
         return own, f"the gradient of its {first.parameter}"
-    around = [name[:end] for end, letter in enumerate(f"{name}.") if letter == "."]
-    later = [v for v in right if v.place[0] not in ("", *around)]
+    later = [v for v in right if v.place[0] not in with_parents(name)]
     if not later:
         return own, f"the gradient of the output{path}"
     # A parent gets the same gradient just after its last child, which is the more exact name.

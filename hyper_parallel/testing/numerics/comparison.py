@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from hyper_parallel.testing.numerics import tolerance
 from hyper_parallel.testing.numerics.alignment import Activation, counterpart
 from hyper_parallel.testing.numerics.diagnosis import diagnose, factor
 from hyper_parallel.testing.numerics.divergence import exchange
+from hyper_parallel.testing.numerics.naming import with_parents
 from hyper_parallel.testing.numerics.recording import Output, Place, Recording
 from hyper_parallel.testing.numerics.tensors import difference, distance, gathered, norm, widened
 
@@ -44,6 +46,14 @@ def _activation(output: Output) -> Activation:
     return Activation(_read(output.value), gradient)
 
 
+def _shared_places(wanted: Recording, held: Recording) -> list[Place]:
+    """What ran in both models, less the modules of which a pipeline stage has only a part."""
+    here = {name for name, _ in held.outputs if not isinstance(held.modules[name], nn.Identity)}
+    elsewhere = set().union(*exchange(here).values()) - here
+    partial = {outer for name in elsewhere for outer in with_parents(name)}
+    return sorted(p for p in held.outputs.keys() & wanted.outputs.keys() if p[0] not in partial)
+
+
 class Comparison:
     """Every rank makes one, and takes all its verdicts."""
 
@@ -51,7 +61,7 @@ class Comparison:
         self, wanted: Recording, held: Recording, rtol: float | None, atol: float | None
     ) -> None:
         self.wanted, self.held = wanted, held
-        self.places = sorted(held.outputs.keys() & wanted.outputs.keys())
+        self.places = _shared_places(wanted, held)
         self.passes = min((len(held.outputs[place]) for place in self.places), default=1)
         self.split = self._batch_is_split()
         firsts = [calls[0].value for run in (held, wanted) for calls in run.outputs.values()]
@@ -92,9 +102,8 @@ class Comparison:
         allowed = (floor if self.atol is None else self.atol) + self.rtol * norm(expected)
         error = distance(actual, expected)
         if backward and self.defaults and allowed < error < math.inf:
-            error = tolerance.unexplained_by_gates(
-                difference(actual, expected), expected, self.rtol
-            )
+            parts = tolerance.along_and_across(difference(actual, expected), expected)
+            error = tolerance.unexplained_by_gates(*parts, norm(expected), self.rtol)
         return "" if error <= allowed else diagnose(actual, expected, allowed, self.group_sizes)
 
     def verdicts(self) -> Iterator[Verdict]:

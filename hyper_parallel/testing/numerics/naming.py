@@ -14,6 +14,11 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
+def with_parents(name: str) -> list[str]:
+    """`""`, `a` and `a.b`, for `a.b`."""
+    return ["", *(name[:end] for end, letter in enumerate(f"{name}.") if letter == ".")]
+
+
 def named_parts(model: Any, name: str = "") -> Iterator[tuple[str, nn.Module | torch.Tensor]]:
     """Every module in `model`, parents first, and every tensor that was passed by itself.
 

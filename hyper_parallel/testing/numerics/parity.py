@@ -144,7 +144,8 @@ def _exceeded(measures: list[Measure], standard: Reference) -> dict[Key, tuple[f
         # Replicas that were given one gradient make one update, however noisy it is.
         disagree = len(fingerprints[measure.key, measure.size]) > 1
         if not disagree:
-            allowed, error = allowed + standard.magnified(measure, drift), measure.unexplained
+            allowed += standard.magnified(measure, drift)
+            error = standard.remaining_error(measure, drift)
         if not error <= allowed:
             limits[measure.key] = allowed, disagree
     return limits

@@ -31,7 +31,7 @@ class Measure(NamedTuple):
     allowed: float
     size: float
     fingerprint: tuple[float, float]
-    unexplained: float
+    unexplained: tuple[float, float]
     drift_from: str | None
 
 
@@ -91,7 +91,7 @@ class Reference:
         rtol = default if self.rtol is None else self.rtol
         floor = self._noise(key, min(rtol, default)) * math.sqrt(expected.numel())
         allowed = (floor if self.atol is None else self.atol) + rtol * size
-        unexplained = error
+        unexplained = error, 0.0
         if allowed < error < math.inf and self.atol is None:
             unexplained = self._unexplained(key, actual, expected)
         travel = key.role == "value" and expected.dim() > 1 and travel_of(self.entries[key].owner)
@@ -99,17 +99,26 @@ class Reference:
         family = travel.family if travel else None
         return Measure(key, error, allowed, size, fingerprint, unexplained, family)
 
-    def _unexplained(self, key: Key, actual: torch.Tensor, expected: torch.Tensor) -> float:
+    def _unexplained(
+        self, key: Key, actual: torch.Tensor, expected: torch.Tensor
+    ) -> tuple[float, float]:
+        """The error that counts in any case, and the error that flipped gates may explain."""
         error = difference(actual, expected)
         if key.role == "value":
             noise = self._noise(Key(key.name, "gradient"), 10 * self.precision)
             error = tolerance.unexplained_by_adam(self.entries[key].owner, error, noise)
         elif key.role != "buffer" and self.rtol is None:
-            return tolerance.unexplained_by_gates(error, expected, self.precision)
+            return tolerance.along_and_across(error, expected)
         elif key.name.endswith("running_mean"):
             # It follows the bias before it, whose gradient is only noise.
             error = (error.abs() - 2 * self._adam_travel).clamp(min=0)
-        return norm(error)
+        return norm(error), 0.0
+
+    def remaining_error(self, measure: Measure, drift: dict[str | None, float]) -> float:
+        muon = drift.get("muon", 0.0)
+        return tolerance.unexplained_by_gates(
+            *measure.unexplained, measure.size, self.precision, muon
+        )
 
     def magnified(self, measure: Measure, drift: dict[str | None, float]) -> float:
         """What Adam and Muon add to the tolerance, given how far each one's matrices differ."""

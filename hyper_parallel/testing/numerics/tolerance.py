@@ -54,7 +54,8 @@ def policy_rtol(module: nn.Module) -> float:
 
 def autocast_rtol(gradient: torch.Tensor) -> float:
     """The tolerance of the narrower dtype that a float32 gradient was computed in, if any."""
-    if gradient.dtype != torch.float32:
+    # A bias's gradient can be all that cancellation left, which has as few bits.
+    if gradient.dtype != torch.float32 or gradient.dim() < 2:
         return 0.0
     sample = gradient.to_local() if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
     sample = gathered(sample).flatten()[:4096]
@@ -101,14 +102,25 @@ def unexplained_by_adam(parameter: torch.Tensor, error: torch.Tensor, noise: flo
     return (error.abs() - 2 * travel.total * noisy).clamp(min=0)
 
 
-def unexplained_by_gates(error: torch.Tensor, expected: torch.Tensor, rtol: float) -> float:
-    """The norm of a gradient's error, less what flipped gates explain. They change no scale."""
+def along_and_across(error: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
+    """The norms of the part of `error` that only scales `expected`, and of the rest."""
     size = norm(expected)
-    if rtol < RTOL[torch.float16] or not 0 < size < math.inf:
-        return norm(error)
+    if not size or not expected.isfinite().all():
+        return norm(error), 0.0
     along = float((error * expected).sum()) / size
-    across = norm(error - along / size * expected)
-    return math.hypot(along, max(across - GATE_NOISE * rtol * size, 0.0))
+    return abs(along), norm(error - along / size * expected)
+
+
+def unexplained_by_gates(
+    along: float, across: float, size: float, rtol: float, drift: float = 0.0
+) -> float:
+    """A gradient's error, less what flipped ReLU gates explain. They turn it, and do not scale it.
+
+    Gates flip in 16 bits, and where Muon has let the matrices `drift` apart.
+    """
+    rounding = GATE_NOISE * rtol if rtol >= RTOL[torch.float16] else 0.0
+    turn = max(rounding, min(5 * math.sqrt(drift), GATE_NOISE * RTOL[torch.bfloat16]))
+    return math.hypot(along, max(across - turn * size, 0.0))
 
 
 def update_noise(parameter: torch.Tensor, rtol: float) -> float:

@@ -60,6 +60,9 @@ def test_adam_does_magnify_the_key_bias():
     assert_parity(reference, model)
     with pytest.raises(Divergence, match=r"0\.k\.bias"):
         assert_parity(reference, model, rtol=1e-3, atol=0)
+    model[1].v.weight.grad *= 1.002
+    with pytest.raises(Divergence, match=r"1\.v\.weight"):
+        assert_parity(reference, model)
 
 
 def test_adams_allowance_does_not_hide_a_bias_that_is_never_stepped():
