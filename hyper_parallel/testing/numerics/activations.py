@@ -1,6 +1,7 @@
 """Find the first module whose output or gradient differs from the reference's."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from hyper_parallel.testing.numerics import tolerance
 from hyper_parallel.testing.numerics.comparison import Comparison, Verdict
 from hyper_parallel.testing.numerics.divergence import divergence, exchange
 from hyper_parallel.testing.numerics.naming import with_parents
-from hyper_parallel.testing.numerics.recording import Recording
+from hyper_parallel.testing.numerics.recording import Place, Recording
 from hyper_parallel.testing.source import user_site
 
 
@@ -36,10 +37,10 @@ def compare_activations(
             "compare_activations saw no module run in both models: call both inside the block, "
             "uncompiled, and give their modules the same names"
         )
-    wrong = [v for found in verdicts.values() for v in found if v.complaint]
+    wrong = _wrong(verdicts)
     if not wrong:
         return
-    first = min(wrong)
+    first = min(wrong, key=lambda verdict: verdict[:5])
     complaints = {
         rank: v.complaint
         for rank, found in verdicts.items()
@@ -47,13 +48,25 @@ def compare_activations(
         if v.complaint
         and (v.backward, v.place, v.parameter) == (first.backward, first.place, first.parameter)
     }
-    right = [v for found in verdicts.values() for v in found if v.backward and v < first]
+    right = [v for found in verdicts.values() for v in found if v.backward and v[:4] < first[:4]]
     culprit, subject = _blame(first, right)
     headline = f"{culprit}: on {name_ranks(complaints)}, {subject} {first.complaint}"
     evidence = (
         [Evidence(*row) for row in complaints.items()] if len(set(complaints.values())) > 1 else []
     )
     raise divergence(headline, evidence, site=site)
+
+
+def _wrong(verdicts: dict[int, list[Verdict]]) -> list[Verdict]:
+    """A row-parallel layer written by hand may yield terms, which differ between ranks."""
+    terms: dict[Place, dict[int, float]] = defaultdict(dict)
+    for rank, found in verdicts.items():
+        for verdict in found:
+            if verdict.term is not None:
+                terms[verdict.place][rank] = verdict.term
+    summed_later = {place for place, by_rank in terms.items() if len(set(by_rank.values())) > 1}
+    everyones = (verdict for found in verdicts.values() for verdict in found)
+    return [v for v in everyones if v.complaint and (v.term is None or v.place not in summed_later)]
 
 
 def _blame(first: Verdict, right: list[Verdict]) -> tuple[str, str]:

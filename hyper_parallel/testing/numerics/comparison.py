@@ -24,6 +24,8 @@ class Verdict(NamedTuple):
     place: Place
     parameter: str
     complaint: str
+    # The output's norm, if it may be only one term of a sum that the module's caller takes.
+    term: float | None = None
 
 
 class Match(NamedTuple):
@@ -88,7 +90,6 @@ class Comparison:
         return last is not None and len({shape[:-1] for shape in self._shapes(last)}) > 1
 
     def _cut_by_hand(self, name: str) -> bool:
-        """Such a layer may yield terms that its caller has yet to add up."""
         ours, theirs = (
             run.modules[name].parameters(recurse=False) for run in (self.held, self.wanted)
         )
@@ -123,9 +124,9 @@ class Comparison:
                 if not (paired and complete):
                     expected = counterpart(part, [whole] if paired else calls, self.rtol, paired)
                 complaint = self._judge(part.value, expected.value, _typical(whole.value), False)
-                if complaint and complete and self._cut_by_hand(place[0]):
-                    continue
-                yield Verdict(False, original.time, place, "", complaint)
+                as_wide = part.value.shape[-1:] == whole.value.shape[-1:]
+                term = norm(part.value) if as_wide and self._cut_by_hand(place[0]) else None
+                yield Verdict(False, original.time, place, "", complaint, term)
                 # An output that the whole batch shares gets only this rank's term of its gradient.
                 if not complaint and not (self.split and complete):
                     turn = index * self.passes // len(outputs)

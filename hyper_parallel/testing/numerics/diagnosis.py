@@ -49,7 +49,7 @@ def diagnose(
     if distance(actual, scale * expected) <= max(rest, allowed) * min(abs(scale), 1.0):
         return _describe_factor(scale, group_sizes)
     if _is_permutation(actual, expected, min(rest, max(allowed, 1e-6 * size))):
-        return "has the right values in the wrong places: the shards are permuted"
+        return "has the right elements in the wrong places: the shards are permuted"
     share = f"{error / size:.3g} of its norm ({allowed / size:.2g} is allowed)"
     return f"differs from the reference by {share}"
 

@@ -143,7 +143,7 @@ def _exceeded(measures: list[Measure], standard: Reference) -> dict[Key, tuple[f
         allowed, error = measure.allowed, measure.error
         # Replicas that were given one gradient make one update, however noisy it is.
         disagree = len(fingerprints[measure.key, measure.size]) > 1
-        if not disagree:
+        if error > allowed and not disagree:
             allowed += standard.magnified(measure, drift)
             error = standard.remaining_error(measure, drift)
         if not error <= allowed:

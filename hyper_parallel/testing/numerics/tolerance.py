@@ -18,8 +18,6 @@ MODEL_FLOOR = 0.01
 # Gradients taken at parameters that differ by d (relative) differ by up to this many times d.
 DRIFT_GAIN = 20.0
 MAX_DRIFT_RTOL = 0.3
-# Muon orthogonalises in bfloat16, and lifts noise in the weak directions to full strength.
-MUON_NOISE = 0.3
 # In 16 bits, rounding flips some ReLU gates. That turns a gradient by up to this many times rtol.
 GATE_NOISE = 3.0
 
@@ -123,6 +121,16 @@ def unexplained_by_gates(
     return math.hypot(along, max(across - turn * size, 0.0))
 
 
+def _muon_noise(parameter: torch.Tensor, rtol: float) -> float:
+    """Muon rounds to bfloat16, and lifts that noise wherever the gradient has a weak direction."""
+    weak = 1.0
+    if parameter.grad is not None:
+        gradient = widened(gathered(parameter.grad)).flatten(1).nan_to_num(0.0, 0.0, 0.0)
+        weak = float((torch.linalg.svdvals(gradient) <= 0.01 * norm(gradient)).double().mean())
+    noise = math.sqrt(rtol)
+    return 0.05 + 0.3 * noise + math.sqrt(weak) * min(0.2 + 3 * noise, 1.0)
+
+
 def update_noise(parameter: torch.Tensor, rtol: float) -> float:
     """The norm of the difference that noise of `rtol` in the gradients makes in the updates."""
     travel = travel_of(parameter)
@@ -131,6 +139,6 @@ def update_noise(parameter: torch.Tensor, rtol: float) -> float:
     if travel.family == "muon" and parameter.dim() >= 2:
         rows, columns = parameter.shape[0], parameter.numel() / max(parameter.shape[0], 1)
         update = 0.2 * math.sqrt(rows * columns) if travel.matches_adam else math.sqrt(rows)
-        return travel.total * update * (MUON_NOISE + min(math.sqrt(rtol), MUON_NOISE))
+        return travel.total * update * _muon_noise(parameter, rtol)
     # A share of about rtol of the elements changes sign. In a small tensor, one is a large share.
     return travel.total * math.sqrt(rtol) * (math.sqrt(parameter.numel()) + 10)

@@ -74,6 +74,23 @@ def test_adams_allowance_does_not_hide_a_bias_that_is_never_stepped():
         assert_parity(reference, model)
 
 
+@pytest.mark.parametrize("rank", [1, 64])
+def test_muons_allowance_follows_the_rank_of_the_gradient(rank):
+    def stepped(gradient):
+        weight = nn.Parameter(torch.zeros(16, 16))
+        weight.grad = gradient
+        torch.optim.Muon([weight]).step()
+        return weight
+
+    gradient = torch.randn(16, rank) @ torch.randn(rank, 16)
+    reference, model = stepped(gradient), stepped(gradient * (1 + 5e-5 * torch.randn(16, 16)))
+    assert not torch.equal(reference, model)
+    assert_parity(reference, model)
+    model.data *= 2 if rank == 1 else 1.25
+    with pytest.raises(Divergence, match="the value"):
+        assert_parity(reference, model)
+
+
 def test_a_bias_before_batch_norm():
     reference = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.Linear(7, 2))
     model, batches = copy.deepcopy(reference), torch.randn(4, 16, 5)
