@@ -1,6 +1,5 @@
 """The private parts of `torch.distributed` that a rank process reads or replaces for good."""
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -16,10 +15,6 @@ _REDUCING_METHODS = ("allreduce", "reduce", "_reduce_scatter")
 
 def live_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_names)
-
-
-def is_registered(group: dist.ProcessGroup) -> bool:
-    return group in c10d._world.pg_names
 
 
 def group_count() -> int:
@@ -94,16 +89,23 @@ def wrap_coalescing(start: Callable[[Any], bool], end: Callable[[Any], Any]) -> 
     group._end_coalescing = lambda self, device: end(self) or own_end(self, device)
 
 
-def wrap_reducing_methods(note_factor: Callable[[Any], None]) -> None:
-    """The dispatcher sees that a reduction is PREMUL_SUM, but not its factor."""
+def wrap_reducing_methods(thread: Any) -> None:
+    """While such a method runs, `thread.reduce_op` is its `ReduceOp`.
+
+    The dispatcher's boxed one is slow to read, and hides the factor of a PREMUL_SUM.
+    """
 
     def wrap(method: Any) -> Any:
         def reducing(self: Any, *args: Any, **kwargs: Any) -> Any:
-            note_factor(functools.partial(_premul_factor, args, kwargs))
+            __tracebackhide__ = True
+            for argument in (*args[1:], *kwargs.values()):
+                op = getattr(argument, "reduceOp", argument)
+                if type(op) is dist.ReduceOp:
+                    thread.reduce_op = op
             try:
                 return method(self, *args, **kwargs)
             finally:
-                note_factor(None)
+                thread.reduce_op = None
 
         return reducing
 
@@ -112,9 +114,18 @@ def wrap_reducing_methods(note_factor: Callable[[Any], None]) -> None:
             setattr(dist.ProcessGroup, name, wrap(getattr(dist.ProcessGroup, name)))
 
 
-def _premul_factor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    ops = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
-    return next(op.__getstate__()[1] for op in ops if type(op) is dist.ReduceOp)
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]
+
+
+def before_shutdown(notify: Callable[[dist.ProcessGroup], None]) -> None:
+    original = dist.ProcessGroup.shutdown
+
+    def shutdown(self: dist.ProcessGroup) -> None:
+        notify(self)
+        original(self)
+
+    dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
 
 
 def before_collecting_futures(prepare: Callable[[list[Any]], None]) -> None:

@@ -25,14 +25,15 @@ class Call:
     group: dist.ProcessGroup
     parts: list[Part]
     blocking: bool
-    reduce_op: str | None = None
+    # Boxed, since reading it is slow: see `reduce_op_name`. The fake backend puts the name here.
+    reduce_op: Any = None
     root: int | None = None
     peer: int | None = None
     tag: int = 0
     # Whether the side that has a piece for each rank is one tensor, and not a list.
     flat: bool = False
     # Rows of the output and of the input, in `all_to_all_single`.
-    splits: tuple[Sequence[int], Sequence[int]] = ((), ())
+    splits: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     operator: Any = None
     site: Site = UNKNOWN_SITE
     # An observer may set this, to learn when the caller has the result.
@@ -65,17 +66,22 @@ class Call:
 _group = dist.ProcessGroup.unbox
 
 
-def _op(boxed: Any) -> str:
-    return _REDUCE_OPS[boxed.op()]
+def reduce_op_name(op: Any) -> str:
+    """The name of a `ReduceOp`, boxed or not."""
+    return _REDUCE_OPS[op.op.value if type(op) is dist.ReduceOp else op.op()]
 
 
-def _all_reduce(tensors: Any, group: Any, op: Any, async_op: bool = True, *_: Any) -> Call:
-    parts: list[Part] = [((tensor,), (tensor,)) for tensor in tensors]
-    return Call("all_reduce", _group(group), parts, not async_op, _op(op))
+def _all_reduce_coalesced(
+    tensors: Any, group: Any, op: Any, async_op: bool = True, *_: Any
+) -> Call:
+    parts: list[Part] = [(both, both) for both in zip(tensors)]
+    return Call("all_reduce", _group(group), parts, not async_op, op)
 
 
-def _all_reduce_maybe_sparse(tensors: Any, group: Any, op: Any, _indices: Any, *rest: Any) -> Call:
-    return _all_reduce(tensors, group, op, *rest)
+def _all_reduce(
+    tensors: Any, group: Any, op: Any, _indices: Any = None, async_op: bool = True, *_: Any
+) -> Call:
+    return Call("all_reduce", _group(group), [(tensors, tensors)], not async_op, op)
 
 
 def _reduce(
@@ -83,7 +89,7 @@ def _reduce(
 ) -> Call:
     group = _group(group)
     parts: list[Part] = [(tensors, tensors if group.rank() == root else ())]
-    return Call("reduce", group, parts, not async_op, _op(op), root)
+    return Call("reduce", group, parts, not async_op, op, root)
 
 
 def _broadcast(
@@ -111,14 +117,14 @@ def _reduce_scatter(
     outputs: Any, inputs: Any, group: Any, op: Any, async_op: bool = True, *_: Any
 ) -> Call:
     parts: list[Part] = [(pieces, (own,)) for pieces, own in zip(inputs, outputs, strict=True)]
-    return Call("reduce_scatter", _group(group), parts, not async_op, _op(op))
+    return Call("reduce_scatter", _group(group), parts, not async_op, op)
 
 
 def _reduce_scatter_flat(
     outputs: Any, inputs: Any, group: Any, op: Any, async_op: bool = True, *_: Any
 ) -> Call:
     parts = _pairs(inputs, outputs)
-    return Call("reduce_scatter", _group(group), parts, not async_op, _op(op), flat=True)
+    return Call("reduce_scatter", _group(group), parts, not async_op, op, flat=True)
 
 
 def _pairs(inputs: Any, outputs: Any) -> list[Part]:
@@ -149,7 +155,14 @@ def _all_to_all_flat(
     output: Any, input: Any, group: Any, takes: Any, gives: Any, async_op: bool = True, *_: Any
 ) -> Call:
     parts = _pairs(input, output)
-    return Call("all_to_all", _group(group), parts, not async_op, flat=True, splits=(takes, gives))
+    return Call(
+        "all_to_all",
+        _group(group),
+        parts,
+        not async_op,
+        flat=True,
+        splits=(tuple(takes), tuple(gives)),
+    )
 
 
 def _send(tensors: Any, group: Any, peer: int, tag: int) -> Call:
@@ -175,8 +188,8 @@ def _monitored_barrier(_tensor: Any, group: Any, *_: Any) -> Call:
 
 
 DESCRIBERS: dict[str, Callable[..., Call]] = {
-    "allreduce_": _all_reduce_maybe_sparse,
-    "allreduce_coalesced_": _all_reduce,
+    "allreduce_": _all_reduce,
+    "allreduce_coalesced_": _all_reduce_coalesced,
     "reduce_": _reduce,
     "broadcast_": _broadcast,
     "allgather_": _all_gather,

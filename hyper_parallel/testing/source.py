@@ -35,7 +35,10 @@ def _home(name: str) -> str:
     return spec.origin.removesuffix("__init__.py")
 
 
-_LIBRARIES = (*map(_home, ("torch", "hyper_parallel", "_pytest", "pluggy", "typing_extensions")), "<")
+_LIBRARIES = (
+    *map(_home, ("torch", "hyper_parallel", "_pytest", "pluggy", "typing_extensions")),
+    "<",
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _verdicts: dict[str, bool] = {}
 

@@ -3,8 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from hyper_parallel.testing.findings import spans
-
 # Bytes themselves, or their offset and length in the arena.
 Piece = bytes | tuple[int, int]
 Shape = tuple[int, ...]
@@ -30,15 +28,15 @@ class Request(NamedTuple):
     itemsize: int = 1
     site: tuple[str, int, str] = ("<unknown>", 0, "<unknown>")
 
-    def name(self, ranks: Sequence[int]) -> str:
+    def name(self, group: str) -> str:
         """`all_reduce on [0-3]`, or `send to rank 1`."""
         if self.kind not in P2P:
-            return f"{self.kind} on [{spans(ranks)}]"
+            return f"{self.kind} on {group}"
         peer = "any rank" if self.peer is None else f"rank {self.peer}"
         return f"{self.kind} {'to' if self.kind == 'send' else 'from'} {peer}"
 
-    def describe(self, ranks: Sequence[int]) -> str:
-        details = [self.name(ranks)]
+    def describe(self, group: str) -> str:
+        details = [self.name(group)]
         if self.dtype:
             details.append(self.dtype + "".join(str(list(shape)) for shape in self.shapes))
         if self.reduce_op not in (None, "SUM"):

@@ -71,13 +71,13 @@ def _voting(test: Callable[..., Any], rank: Rank) -> Callable[..., Any]:
         except hypothesis.errors.UnsatisfiedAssumption:
             vote = "rejected"
         except (Exception, pytest.fail.Exception) as error:
-            if rank.link.ask("vote", "failed"):
+            if rank.link.ask(("vote", "failed")):
                 raise
             drawn = ", ".join(f"{name}={value!r}" for name, value in kwargs.items())
             note = f"Falsifying example, not shrunk: {test.__name__}({drawn})"
             error.__notes__ = [*getattr(error, "__notes__", ()), note]
             raise _FailedAlone(error) from None
-        votes = rank.link.ask("vote", vote)
+        votes = rank.link.ask(("vote", vote))
         if "failed" in votes:
             raise _FailedOnPeer
         hypothesis.assume("rejected" not in votes)

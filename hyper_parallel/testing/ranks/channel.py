@@ -6,6 +6,7 @@ import struct
 from typing import Any
 
 _LENGTH = struct.Struct("Q")
+_HEAD = _LENGTH.size
 _READ_BYTES = 2**16
 
 
@@ -28,13 +29,15 @@ class Channel:
         if not data:
             raise EOFError
         buffer = self._buffer
+        if not buffer and len(data) > _HEAD and len(data) == _HEAD + _LENGTH.unpack_from(data)[0]:
+            return [pickle.loads(data[_HEAD:])]
         buffer += data
         messages = []
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        while len(buffer) >= _HEAD:
+            end = _HEAD + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 break
-            messages.append(pickle.loads(buffer[_LENGTH.size : end]))
+            messages.append(pickle.loads(buffer[_HEAD:end]))
             del buffer[:end]
         return messages
 

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from hyper_parallel.testing import _c10d
 from hyper_parallel.testing.fake.hub.agreement import Creation
 from hyper_parallel.testing.fake.rank.backend import BACKEND_NAME, FakeBackend
-from hyper_parallel.testing.fake.rank.engine import FakeGroup
+from hyper_parallel.testing.fake.rank.plans import FakeGroup
 from hyper_parallel.testing.fake.rules import RULES
+from hyper_parallel.testing.findings import spans
 from hyper_parallel.testing.ranks.launch import Seat
 from hyper_parallel.testing.ranks.link import Link
 from hyper_parallel.testing.source import user_site
@@ -102,7 +103,10 @@ class Groups:
             ranks = members or tuple(range(seat.size))
             # Ranks that disagree on how a group was made must not meet in it.
             key = f"{name}/{prefix}/{hash(ranks):x}"
-            self._fake.adopt(group, FakeGroup(key, ranks, rules))
+            label = f"[{spans(ranks)}]"
+            if any(other.ranks == ranks for other in self._fake.groups.values()):
+                label += f" (group {name[:6]})"
+            self._fake.groups[group] = FakeGroup(key, ranks, rules, label)
             if side_channel:
                 _c10d.show_backend_as(group, asked)
         return group, store

@@ -28,23 +28,31 @@ class Link:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._sending = threading.Lock()
+        self._queued: list[tuple[Any, ...]] = []
         self.stopped = False
         # Whether the user's code is running, which a signal may break off.
         self.interruptible = False
         signal.signal(STOP_SIGNAL, self._stop)
 
+    def queue(self, *message: Any) -> None:
+        """Send this with the next message, and save waking the controller for it."""
+        self._queued.append(message)
+
     def tell(self, *message: Any) -> None:
         with self._sending:
-            self._channel.send(message)
+            queued, self._queued = self._queued, []
+            queued.append(message)
+            self._channel.send(queued)
 
-    def ask(self, *message: Any) -> Any:
+    def ask(self, message: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        self.check_running()
-        self.tell(*message)
-        answer = self._channel.receive()
-        self.stopped |= answer == "stop"
-        self.check_running()
-        return answer
+        if not self.stopped:
+            self.tell(*message)
+            answer = self._channel.receive()
+            if answer != "stop" and not self.stopped:
+                return answer
+        self.stopped = True
+        raise Stranded
 
     def receive(self) -> Any:
         return self._channel.receive()

@@ -126,7 +126,7 @@ class Rank:
         finally:
             self._groups.keep(before)
             if self._fake:
-                for group in self._fake.engine.used:
+                for group in self._fake.engine.plans.groups:
                     group.warm = True
             self.seed()
 

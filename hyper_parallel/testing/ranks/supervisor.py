@@ -72,13 +72,14 @@ class _Supervisor:
         return self._outcome
 
     def _pump(self) -> None:
-        for rank, messages in self._pool.receive(_TICK_SECONDS):
-            if messages is None:
+        handlers = self._handlers
+        for rank, packets in self._pool.receive(_TICK_SECONDS):
+            if packets is None:
                 self._bury(rank)
                 continue
-            for name, *arguments in messages:
-                if not self._stopping or name not in self._hub.handlers:
-                    self._handlers[name](rank, *arguments)
+            for packet in packets:
+                for message in packet:
+                    handlers[message[0]](rank, *message[1:])
 
     def _watch(self) -> bool:
         """Serve the ranks until all are done, or the rest are not worth waiting for."""
@@ -136,6 +137,7 @@ class _Supervisor:
         """Unwind every rank, so that fixtures are torn down and output and coverage arrive."""
         pool, results = self._pool, self._outcome.results
         self._stopping, self._outcome.reusable = True, False
+        self._handlers.update(dict.fromkeys(self._hub.handlers, lambda *_: None))
         pool.note_descendants()
         running = self._running()
         for rank in range(self._size):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hyper_parallel.testing.fake.hub.matcher import Group, Meeting, Op
-from hyper_parallel.testing.findings import Evidence, Finding, name_ranks, spans
+from hyper_parallel.testing.findings import Evidence, Finding, name_ranks
 from hyper_parallel.testing.source import Site
 
 _ASPECTS = {
@@ -27,11 +27,14 @@ def disagreement(meeting: Meeting) -> Finding | None:
     if first.kind != "all_to_all" and all(op.request[:8] == first[:8] for op in meeting.ops):
         return None
     ops = sorted(meeting.ops, key=lambda op: op.rank)
-    where = f"call {meeting.index} on [{spans(meeting.group.ranks)}]"
+    where = f"call {meeting.index} on {meeting.group.label}"
     for name, words in _ASPECTS.items():
         values = {getattr(op.request, name) for op in ops}
         if len(values) > 1 and not (name == "shapes" and _same_but_for_empty(values)):
-            evidence = [op.evidence() for op in ops]
+            sums = name == "reduce_op"
+            evidence = [
+                op.evidence(after=", SUM" * (sums and op.request.reduce_op == "SUM")) for op in ops
+            ]
             notes = [agreed_so_far(meeting.group)]
             return Finding("mismatch", f"ranks disagree on {words} of {where}", evidence, notes)
     return _split_fault(ops, meeting.group, where) or _layout_fault(ops, meeting.group)
@@ -40,10 +43,10 @@ def disagreement(meeting: Meeting) -> Finding | None:
 def agreed_so_far(group: Group) -> str:
     last = group.last_agreed
     if last is None:
-        return f"The ranks part at the first call on [{spans(group.ranks)}]."
+        return ""
     request = min(last.ops, key=lambda op: op.rank).request
     return (
-        f"The ranks agreed up to call {last.index} on [{spans(group.ranks)}] "
+        f"The ranks agreed up to call {last.index} on {group.label} "
         f"({request.kind} at {Site(*request.site).location})."
     )
 

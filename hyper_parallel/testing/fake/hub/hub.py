@@ -14,8 +14,8 @@ from hyper_parallel.testing.fake.hub.matcher import Entry, Group, Matcher, Meeti
 from hyper_parallel.testing.fake.hub.ordering import GroupOrder, lonely_batch
 from hyper_parallel.testing.fake.hub.reduction import reduce_into
 from hyper_parallel.testing.fake.hub.routing import route
-from hyper_parallel.testing.fake.hub.stall import Wait, explain_stall, waiting
-from hyper_parallel.testing.fake.request import P2P, Piece, Request
+from hyper_parallel.testing.fake.hub.stall import explain_stall, waiting
+from hyper_parallel.testing.fake.request import Piece, Request
 from hyper_parallel.testing.fake.rules import RULES
 from hyper_parallel.testing.findings import Evidence, Finding
 
@@ -35,6 +35,7 @@ class Hub:
         self._matcher = Matcher(self._agree)
         self._order = GroupOrder()
         self._groups: dict[str, Group] = {}
+        self._plans: dict[tuple[int, int], tuple[Group, bool, list[Request]]] = {}
         self._cold: set[Group] = set()
         self._first_batches: dict[Group, Op] = {}
         self._creations: list[list[Creation]] = [[] for _ in range(size)]
@@ -44,10 +45,11 @@ class Hub:
         self._loans: dict[tuple[int, int], list[_Loan]] = {}
         self._wakes_at_any: set[int] = set()
         self._refused: list[Meeting] = []
-        self.waits: dict[int, Wait] = {}
+        self.waits: dict[int, Entry] = {}
         self.has_fault = False
         self.handlers: dict[str, Callable[..., None]] = {
             "group": self._declare,
+            "plan": self._plan,
             "created": self._create,
             "post": self._post,
             "wait": self._wait,
@@ -70,9 +72,11 @@ class Hub:
     def waiting(self) -> list[Evidence]:
         return [line for rank in sorted(self.waits) for line in waiting(self.waits[rank])]
 
-    def _declare(self, rank: int, key: str, ranks: tuple[int, ...], rules: str, warm: bool) -> None:
+    def _declare(
+        self, rank: int, key: str, ranks: tuple[int, ...], rules: str, label: str, warm: bool
+    ) -> None:
         if key not in self._groups:
-            group = self._groups[key] = Group(key, ranks, RULES[rules])
+            group = self._groups[key] = Group(key, ranks, RULES[rules], label)
             if not warm:
                 self._cold.add(group)
 
@@ -90,40 +94,41 @@ class Hub:
         self.has_fault = True
         return False
 
+    def _plan(self, rank: int, number: int, key: str, batched: bool, requests: list[Any]) -> None:
+        self._plans[rank, number] = self._groups[key], batched, list(map(Request._make, requests))
+
     def _post(
-        self,
-        rank: int,
-        number: int,
-        key: str,
-        batched: bool,
-        blocking: bool,
-        operations: list[tuple[Any, Piece]],
-        read: list[int],
+        self, rank: int, number: int, plan: int, blocking: bool, data: list[Piece], read: list[int]
     ) -> None:
         if read:
             self._return_loans(rank, read)
-        group = self._groups[key]
-        requests = [(Request._make(fields), data) for fields, data in operations]
-        entry, matched = self._matcher.post(rank, number, group, batched, requests)
+        group, batched, requests = self._plans[rank, plan]
+        entry, matched = self._matcher.post(rank, number, group, batched, requests, data)
         if blocking:
-            self.waits[rank] = Wait(entry, requests[0][0].site)
+            entry.waited_at = requests[0].site
+            self.waits[rank] = entry
         if group.rules.streams:
-            self._note_order(entry, batched)
+            for op in entry.ops:
+                if op.meeting.index:
+                    self._order.posted(op, blocking)
+                elif batched and group in self._cold:
+                    first = self._first_batches.setdefault(group, op)
+                    self._first_batches[group] = op if op.rank < first.rank else first
+        if matched:
+            self._complete(matched)
+
+    def _complete(self, matched: list[Meeting]) -> None:
+        finished = {}
         for meeting in matched:
+            if meeting.index:
+                self._order.matched(meeting)
             route(meeting, self._reduce)
             self._lend(meeting)
-        for finished in {op.entry: None for meeting in matched for op in meeting.ops}:
-            if not finished.unmatched:
-                self._notify(finished)
-
-    def _note_order(self, entry: Entry, batched: bool) -> None:
-        for op in entry.ops:
-            if op.request.kind not in P2P:
-                self._order.add(op)
-            elif batched and entry.group in self._cold:
-                first = self._first_batches.setdefault(entry.group, op)
-                if op.rank < first.rank:
-                    self._first_batches[entry.group] = op
+            for op in meeting.ops:
+                if not op.entry.unmatched:
+                    finished[op.entry] = None
+        for entry in finished:
+            self._notify(entry)
 
     def _reduce(self, ops: Sequence[Op]) -> Piece:
         first, view = ops[0], self._arena.view
@@ -161,7 +166,7 @@ class Hub:
         lent = (rank, entry.number) in self._loans
         self._notices[rank].append((entry.number, [op.result for op in entry.ops], source, lent))
         wait = self.waits.get(rank)
-        if wait is not None and (wait.entry is entry or rank in self._wakes_at_any):
+        if wait is not None and (wait is entry or rank in self._wakes_at_any):
             del self.waits[rank]
             self._wakes_at_any.discard(rank)
             self._reply(rank)
@@ -172,12 +177,13 @@ class Hub:
         if entry is None or (at_any and self._notices[rank]):
             self._reply(rank)
             return
-        self.waits[rank] = Wait(entry, site)
+        entry.waited_at = site
+        self.waits[rank] = entry
         if at_any:
             self._wakes_at_any.add(rank)
 
     def _reply(self, rank: int) -> None:
-        self._send(rank, ("matched", self._notices[rank], self._freed[rank]))
+        self._send(rank, (self._notices[rank], self._freed[rank]))
         self._notices[rank], self._freed[rank] = [], []
 
 

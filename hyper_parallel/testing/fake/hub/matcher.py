@@ -22,6 +22,7 @@ class Group:
     key: str
     ranks: tuple[int, ...]
     rules: Rules
+    label: str
     # How many collectives each rank has posted. A rank that made no call at all is absent.
     posted: dict[int, int] = field(default_factory=dict)
     forming: dict[int, Meeting] = field(default_factory=dict)
@@ -37,7 +38,9 @@ class Entry:
     group: Group
     queue: deque[Entry]
     unmatched: int
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Op]
+    # Where its rank waits for it. A rank that has finished, and only drains, has no such place.
+    waited_at: tuple[str, int, str] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -46,8 +49,8 @@ class Meeting:
 
     group: Group
     needs: int
-    index: int = 0
-    ops: list[Op] = field(default_factory=list)
+    index: int
+    ops: list[Op]
     at_head: int = 0
     refused: bool = False
     matched: bool = False
@@ -59,18 +62,15 @@ class Meeting:
 
 @dataclass(eq=False, slots=True)
 class Op:
+    rank: int
     entry: Entry
     request: Request
     data: Piece
     meeting: Meeting
     result: Sequence[Piece] = ()
 
-    @property
-    def rank(self) -> int:
-        return self.entry.rank
-
     def evidence(self, before: str = "", after: str = "") -> Evidence:
-        description = self.request.describe(self.entry.group.ranks)
+        description = self.request.describe(self.entry.group.label)
         return Evidence(self.rank, before + description + after, Site(*self.request.site))
 
 
@@ -89,39 +89,41 @@ class Matcher:
         number: int,
         group: Group,
         batched: bool,
-        operations: Sequence[tuple[Request, Piece]],
+        requests: Sequence[Request],
+        data: Sequence[Piece],
     ) -> tuple[Entry, list[Meeting]]:
         """Add an entry. Return it, and the meetings that are now matched, in order."""
-        first = operations[0][0]
+        first = requests[0]
         if group.rules.streams or first.kind not in P2P:
             queue = self._queues[rank, queue_of(group.key, first, batched)]
         else:
             queue = deque()
-        entry = self.entries[rank, number] = Entry(rank, number, group, queue, len(operations))
-        group.posted.setdefault(rank, 0)
-        for request, data in operations:
+        entry = self.entries[rank, number] = Entry(rank, number, group, queue, len(requests), [])
+        for request, piece in zip(requests, data, strict=True):
             if request.kind in P2P:
-                op = self._pair(entry, request, data)
+                op = self._pair(entry, request, piece)
             else:
-                op = Op(entry, request, data, self._collective(rank, group))
+                op = Op(rank, entry, request, piece, self._collective(rank, group))
+            meeting = op.meeting
             entry.ops.append(op)
-            op.meeting.ops.append(op)
-            if op.meeting.full:
-                op.meeting.refused = not self._agree(op.meeting)
+            meeting.ops.append(op)
+            if len(meeting.ops) == meeting.needs:
+                meeting.refused = not self._agree(meeting)
         queue.append(entry)
         return entry, self._advance(entry) if len(queue) == 1 else []
 
     def _collective(self, rank: int, group: Group) -> Meeting:
-        index = group.posted[rank] = group.posted[rank] + 1
+        index = group.posted[rank] = group.posted.get(rank, 0) + 1
         meeting = group.forming.get(index)
         if meeting is None:
-            meeting = group.forming[index] = Meeting(group, len(group.ranks), index)
+            meeting = group.forming[index] = Meeting(group, len(group.ranks), index, [])
         if len(meeting.ops) + 1 == meeting.needs:
             del group.forming[index]
         return meeting
 
     def _pair(self, entry: Entry, request: Request, data: Piece) -> Op:
         group, sends = entry.group, request.kind == "send"
+        group.posted.setdefault(entry.rank, 0)
         source, destination = (entry.rank, request.peer) if sends else (request.peer, entry.rank)
         # Where a receive may take any source, all of a rank's incoming messages share one list.
         channel = (
@@ -135,8 +137,8 @@ class Matcher:
             sender, wanted = (source, other.request.peer) if sends else (other.rank, source)
             if wanted in (None, sender):
                 waiting.remove(other)
-                return Op(entry, request, data, other.meeting)
-        op = Op(entry, request, data, Meeting(group, 2))
+                return Op(entry.rank, entry, request, data, other.meeting)
+        op = Op(entry.rank, entry, request, data, Meeting(group, 2, 0, []))
         self._unpaired[channel, sends].append(op)
         return op
 

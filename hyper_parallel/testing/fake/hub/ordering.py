@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping
 
 from hyper_parallel.testing.fake.hub.matcher import Group, Meeting, Op
-from hyper_parallel.testing.findings import Evidence, Finding, spans
+from hyper_parallel.testing.findings import Evidence, Finding
 
 
 class GroupOrder:
@@ -13,9 +13,23 @@ class GroupOrder:
     def __init__(self) -> None:
         self._lines: defaultdict[int, deque[Op]] = defaultdict(deque)
         self._first_in_line: defaultdict[Meeting, int] = defaultdict(int)
+        self._passed_over: dict[int, Op] = {}
 
-    def add(self, op: Op) -> None:
-        line = self._lines[op.entry.rank]
+    def posted(self, op: Op, blocking: bool) -> None:
+        # A meeting of blocking calls that are all first in line cannot be part of a cycle.
+        if blocking and len(op.entry.ops) == 1 and not self._lines[op.rank]:
+            self._passed_over[op.rank] = op
+        else:
+            self._add(op)
+
+    def matched(self, meeting: Meeting) -> None:
+        passed_over = [op for op in meeting.ops if self._passed_over.get(op.rank) is op]
+        if len(passed_over) < meeting.needs:
+            for op in passed_over:
+                self._add(op)
+
+    def _add(self, op: Op) -> None:
+        line = self._lines[op.rank]
         line.append(op)
         if len(line) > 1:
             return
@@ -25,7 +39,7 @@ class GroupOrder:
             if self._first_in_line[meeting] == meeting.needs:
                 del self._first_in_line[meeting]
                 for member in meeting.ops:
-                    line = self._lines[member.entry.rank]
+                    line = self._lines[member.rank]
                     line.popleft()
                     if line:
                         fronts.append(line[0].meeting)
@@ -59,7 +73,7 @@ def lonely_batch(first_batches: Mapping[Group, Op]) -> Finding | None:
         if absent := [rank for rank in group.ranks if rank not in group.posted]:
             return Finding(
                 "unportable",
-                f"batch_isend_irecv is the first call on [{spans(group.ranks)}], so on "
+                f"batch_isend_irecv is the first call on {group.label}, so on "
                 f"{group.rules.name} every rank of the group must join it",
                 [op.evidence(), *(Evidence(rank, "made no call on the group") for rank in absent)],
                 ["Make a collective call on the group first, such as a barrier."],

@@ -37,6 +37,9 @@ _BYTES_PER_THREAD = 2**21
 def reduce_into(total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str) -> None:
     """Fold `others` into `total`, which holds the first rank's values."""
     nbytes = len(total)
+    if nbytes <= _NUMPY_BLOCK_BYTES and dtype in _NUMPY_DTYPES:
+        _fold_numpy(total, others, dtype, reduce_op)
+        return
     if nbytes < 2 * _BYTES_PER_THREAD:
         _reduce_blocks(total, others, dtype, reduce_op, 0, 1)
         return
@@ -61,7 +64,7 @@ def _reduce_blocks(
         fold(whole[span], [other[span] for other in others], dtype, reduce_op)
 
 
-def _fold_numpy(total: memoryview, others: list[Buffer], dtype: str, reduce_op: str) -> None:
+def _fold_numpy(total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str) -> None:
     kind = _NUMPY_DTYPES[dtype]
     operation = getattr(numpy, _OPERATIONS[reduce_op])
     values: Any = numpy.frombuffer(total, kind)
@@ -77,7 +80,7 @@ def _fold_numpy(total: memoryview, others: list[Buffer], dtype: str, reduce_op: 
                 values[:] = (wide - numpy.fmod(wide, count)) // count
 
 
-def _fold_torch(total: memoryview, others: list[Buffer], dtype: str, reduce_op: str) -> None:
+def _fold_torch(total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str) -> None:
     kind = getattr(torch, dtype)
     operation = getattr(torch, _OPERATIONS[reduce_op])
     with _torch.no_dispatch():

@@ -13,7 +13,7 @@ def route(meeting: Meeting, reduce: Callable[[Sequence[Op]], Piece]) -> None:
         send, receive = sorted(meeting.ops, key=lambda op: op.request.kind != "send")
         receive.result = [send.data]
         return
-    by_rank = {op.entry.rank: op for op in meeting.ops}
+    by_rank = {op.rank: op for op in meeting.ops}
     ops = [by_rank[rank] for rank in meeting.group.ranks]
     kind, root = ops[0].request.kind, ops[0].request.root
     receivers = [by_rank[root]] if root is not None and kind in ("reduce", "gather") else ops

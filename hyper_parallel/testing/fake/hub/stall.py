@@ -1,7 +1,6 @@
 """Explain why no rank can go on."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from hyper_parallel.testing.fake.hub.agreement import agreed_so_far, disagreement
 from hyper_parallel.testing.fake.hub.matcher import Entry, Meeting
@@ -9,15 +8,8 @@ from hyper_parallel.testing.findings import Evidence, Finding, name_ranks
 from hyper_parallel.testing.source import Site
 
 
-class Wait(NamedTuple):
-    """A rank waits for `entry` at `site`. With no site, it has finished and only drains."""
-
-    entry: Entry
-    site: tuple[str, int, str] | None
-
-
 def explain_stall(
-    entries: Iterable[Entry], waits: Mapping[int, Wait], ended: Mapping[int, str]
+    entries: Iterable[Entry], waits: Mapping[int, Entry], ended: Mapping[int, str]
 ) -> Finding:
     """`entries` are all the unmatched ones; `ended` says what each rank outside `waits` did."""
     ordered = sorted(entries, key=lambda entry: (entry.rank, entry.number))
@@ -30,9 +22,9 @@ def explain_stall(
     return _crossing(meetings) or _deadlock(meetings, waits, ended)
 
 
-def waiting(wait: Wait) -> Iterator[Evidence]:
+def waiting(entry: Entry) -> Iterator[Evidence]:
     """The calls that hold a rank up."""
-    entry, site = wait
+    site = entry.waited_at
     ops = [op for op in entry.ops if not op.meeting.matched]
     for op in ops:
         yield op.evidence("waiting in " if site else "finished, with no partner for its ")
@@ -74,13 +66,13 @@ def _ahead_of(meeting: Meeting) -> Iterator[Meeting]:
 
 
 def _deadlock(
-    meetings: list[Meeting], waits: Mapping[int, Wait], ended: Mapping[int, str]
+    meetings: list[Meeting], waits: Mapping[int, Entry], ended: Mapping[int, str]
 ) -> Finding:
     evidence = [line for rank in sorted(waits) for line in waiting(waits[rank])]
     evidence += [Evidence(rank, ended[rank]) for rank in sorted(ended)]
     notes = [
         f"{agreed_so_far(meeting.group)} Only {name_ranks(op.rank for op in meeting.ops)} "
-        f"made call {meeting.index}."
+        f"made call {meeting.index} on {meeting.group.label}.".lstrip()
         for meeting in meetings
         if meeting.index and meeting.at_head and not meeting.full
     ]

@@ -1,7 +1,6 @@
 """Make torch's process groups in this rank run on the engine."""
 
 import contextlib
-import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from hyper_parallel.testing import _c10d, _torch, intercept
-from hyper_parallel.testing.calls import Call
-from hyper_parallel.testing.fake.rank.engine import Engine, FakeGroup, Pending
+from hyper_parallel.testing.calls import Call, Part, reduce_op_name
+from hyper_parallel.testing.fake.rank.engine import Engine, Pending
+from hyper_parallel.testing.fake.rank.plans import FakeGroup
 from hyper_parallel.testing.fake.rank.work import LazyFuture, Work
 from hyper_parallel.testing.fake.rules import RULES
 
@@ -21,7 +21,7 @@ BACKEND_NAME = "ranks_fake"
 
 
 class _Thread(threading.local):
-    premul_factor: Any = None
+    reduce_op: Any = None
 
 
 class FakeBackend:
@@ -30,7 +30,8 @@ class FakeBackend:
     engine: Engine
 
     def __init__(self) -> None:
-        self._groups: weakref.WeakKeyDictionary[Any, FakeGroup] = weakref.WeakKeyDictionary()
+        self.groups: dict[dist.ProcessGroup, FakeGroup] = {}
+        self._destroyed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._batches: dict[FakeGroup, Pending] = {}
         self._thread = _Thread()
 
@@ -40,73 +41,62 @@ class FakeBackend:
         self._done = Work(engine, None)
         self._boxed_done = self._done.boxed()
 
-    def adopt(self, group: dist.ProcessGroup, fake: FakeGroup) -> None:
-        self._groups[group] = fake
-
     @contextlib.contextmanager
     def installed(self, target: str) -> Iterator[None]:
         _c10d.register_inert_backend(BACKEND_NAME, batching=RULES[target].streams)
         _c10d.wrap_coalescing(self._start_batch, self._end_batch)
-        _c10d.wrap_reducing_methods(self._note_factor)
+        _c10d.wrap_reducing_methods(self._thread)
+        _c10d.before_shutdown(self._forget)
         _c10d.before_collecting_futures(self._force_futures)
         dist.monitored_barrier = self._wrap_monitored_barrier(dist.monitored_barrier)
         with intercept.answering(self._answer):
             yield
 
+    def _forget(self, group: dist.ProcessGroup) -> None:
+        if self.groups.pop(group, None):
+            self._destroyed.add(group)
+
     def _answer(self, call: Call) -> Any:
         __tracebackhide__ = True
-        group = self._groups.get(call.group)
+        group = self.groups.get(call.group)
         if group is None:
+            if call.group in self._destroyed:
+                raise RuntimeError(
+                    f"{call.kind} on a process group that has been destroyed. A group lasts until "
+                    "the end of the test that made it; to share one, use a fixture of wider scope."
+                )
             return None
-        if not _c10d.is_registered(call.group):
-            raise RuntimeError(
-                f"{call.kind} on a process group that has been destroyed. A group lasts until the "
-                "end of the test that made it; to share one, make it in a fixture of wider scope."
-            )
-        if call.reduce_op == "PREMUL_SUM":
-            call = self._premultiplied(call)
-        batch = self._batches.get(group)
-        if batch is not None:
+        if call.reduce_op is not None:
+            op = self._thread.reduce_op
+            call.reduce_op = reduce_op_name(call.reduce_op if op is None else op)
+            if call.reduce_op == "PREMUL_SUM":
+                call.parts = _premultiplied(call.parts, _c10d.premul_factor(op))
+        if self._batches and (batch := self._batches.get(group)):
             batch.calls.append(call)
-            assert batch.work is not None
             return batch.work.boxed()
-        pending = Pending(group, [call])
+        pending = Pending([call])
         if call.blocking:
-            self.engine.issue(pending, batched=False, blocking=True)
+            self.engine.issue(pending, group, batched=False, blocking=True)
             return self._boxed_done
         work = pending.work = Work(self.engine, pending)
-        self.engine.issue(pending, batched=False, blocking=False)
+        self.engine.issue(pending, group, batched=False, blocking=False)
         return work.boxed()
 
-    def _note_factor(self, factor: Any) -> None:
-        self._thread.premul_factor = factor
-
-    def _premultiplied(self, call: Call) -> Call:
-        factor = self._thread.premul_factor()
-        with _torch.no_dispatch(), torch.no_grad():
-            parts: Any = [
-                (
-                    [(tensor * factor).to(tensor.dtype).view(tensor.shape) for tensor in inputs],
-                    outputs,
-                )
-                for inputs, outputs in call.parts
-            ]
-        return dataclasses.replace(call, parts=parts)
-
     def _start_batch(self, group: dist.ProcessGroup) -> bool:
-        fake = self._groups.get(group)
+        fake = self.groups.get(group)
         if fake is not None:
-            batch = self._batches[fake] = Pending(fake, [])
+            batch = self._batches[fake] = Pending([])
             batch.work = Work(self.engine, batch)
         return fake is not None
 
     def _end_batch(self, group: dist.ProcessGroup) -> Work | None:
         __tracebackhide__ = True
-        if group not in self._groups:
+        fake = self.groups.get(group)
+        if fake is None:
             return None
-        batch = self._batches.pop(self._groups[group])
+        batch = self._batches.pop(fake)
         work = batch.work
-        self.engine.issue(batch, batched=True, blocking=False)
+        self.engine.issue(batch, fake, batched=True, blocking=False)
         return work
 
     @staticmethod
@@ -120,9 +110,14 @@ class FakeBackend:
 
         def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> None:
             chosen = group or dist.group.WORLD
-            if isinstance(chosen, dist.ProcessGroup) and chosen in self._groups:
+            if isinstance(chosen, dist.ProcessGroup) and chosen in self.groups:
                 chosen.monitored_barrier()
             else:
                 original(group, *args, **kwargs)
 
         return monitored_barrier
+
+
+def _premultiplied(parts: list[Part], factor: Any) -> list[Part]:
+    with _torch.no_dispatch(), torch.no_grad():
+        return [([t.clone().mul_(factor) for t in inputs], outputs) for inputs, outputs in parts]

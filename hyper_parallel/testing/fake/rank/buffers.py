@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 from hyper_parallel.testing import _torch
 
 _WRITABLE = 0x200
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
+# One view of the whole address space. Slicing it is far quicker than a ctypes call per tensor.
+_MEMORY = _view_of(("PyMemoryView_FromMemory", ctypes.pythonapi))(1, sys.maxsize, _WRITABLE)
 
 
 def _in_place(tensor: Tensor) -> memoryview | None:
@@ -22,8 +23,8 @@ def _in_place(tensor: Tensor) -> memoryview | None:
         return None
     if tensor.is_conj() or tensor.is_neg():
         return None
-    nbytes = tensor.nbytes
-    return _memory_view(tensor.data_ptr(), nbytes, _WRITABLE) if nbytes else memoryview(bytearray())
+    start = tensor.data_ptr() - 1
+    return _MEMORY[start : start + tensor.nbytes]
 
 
 def _scratch(like: Tensor) -> tuple[bytearray, Tensor]:
@@ -66,7 +67,11 @@ def join_into(target: memoryview, chunks: Sequence[bytes | memoryview]) -> None:
 
 
 def write(tensor: Tensor, chunks: Sequence[bytes | memoryview]) -> None:
-    overwrite(tensor, lambda target: join_into(target, chunks))
+    view = _in_place(tensor)
+    if view is not None and len(chunks) == 1:
+        view[:] = chunks[0]
+    else:
+        overwrite(tensor, lambda target: join_into(target, chunks))
 
 
 def dense_order(tensor: Tensor) -> tuple[int, ...] | None:

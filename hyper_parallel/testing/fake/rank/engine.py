@@ -6,7 +6,6 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -15,13 +14,11 @@ from hyper_parallel.testing import _torch
 from hyper_parallel.testing.calls import Call
 from hyper_parallel.testing.fake.arena import Arena, Region
 from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.fake.rank.arguments import lacking, make_request
 from hyper_parallel.testing.fake.rank.ownership import Claim, Ownership
+from hyper_parallel.testing.fake.rank.plans import FakeGroup, Plan, Plans
 from hyper_parallel.testing.fake.rank.poison import poison
 from hyper_parallel.testing.fake.rank.threads import others_rest
-from hyper_parallel.testing.fake.rank.work import Work
-from hyper_parallel.testing.fake.request import P2P, Piece, Request, queue_of
-from hyper_parallel.testing.fake.rules import Rules
+from hyper_parallel.testing.fake.request import Piece
 from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.ranks.link import Link
 from hyper_parallel.testing.sanitize.sanitizer import Sanitizer
@@ -33,34 +30,24 @@ _INLINE_BYTES = 2**14
 _REST_SECONDS = 0.05
 
 
-@dataclass(eq=False)
-class FakeGroup:
-    """`key` is the same on every rank. A warm group made calls before this test."""
-
-    key: str
-    ranks: tuple[int, ...]
-    rules: Rules
-    warm: bool = False
-
-
-@dataclass(eq=False, slots=True)
 class Pending:
     """A call or batch, from when it is made until its results are in the user's buffers."""
 
-    group: FakeGroup
-    calls: list[Call]
-    is_p2p: bool = False
-    number: int | None = None
-    queue: Hashable = None
-    targets: list[Sequence[Tensor]] = field(default_factory=list)
-    claims: list[Claim] = field(default_factory=list)
-    results: list[Tensor] = field(default_factory=list)
-    work: Work | None = None
+    plan: Plan
+    number = 0  # Until it is posted.
+    # For each operation, where its result goes and, once it is matched, what that is.
+    targets: Sequence[Sequence[Tensor]] = ()
+    pieces: Sequence[Sequence[Piece]] | None = None
+    claims: Sequence[Claim] = ()
+    results: Sequence[Tensor] = ()
+    # Its handle, which C++ alone may be holding.
+    work: Any = None
     token: Any = None
-    pieces: list[list[Piece]] | None = None
     source: int | None = None
-    lent: bool = False
-    delivered: bool = False
+    lent = delivered = False
+
+    def __init__(self, calls: list[Call]) -> None:
+        self.calls = calls
 
 
 class Engine:
@@ -78,77 +65,67 @@ class Engine:
         self._pending: dict[int, Pending] = {}
         self._queues: defaultdict[Hashable, deque[Pending]] = defaultdict(deque)
         self._read: list[int] = []
-        self.used: set[FakeGroup] = set()
+        self.plans = Plans(rank, link)
         self.ownership = Ownership(rank)
 
-    def issue(self, pending: Pending, batched: bool, blocking: bool) -> None:
+    def issue(self, pending: Pending, group: FakeGroup, batched: bool, blocking: bool) -> None:
         __tracebackhide__ = True
         self._link.check_running()
-        group, calls = pending.group, pending.calls
-        parts = [
-            (call, part, self._request(call, part, group)) for call in calls for part in call.parts
-        ]
+        calls = pending.calls
+        parts = calls[0].parts if len(calls) == 1 else [p for call in calls for p in call.parts]
         if not parts:
             pending.delivered = True
             return
-        first = parts[0][2]
-        pending.is_p2p = first.kind in P2P
-        pending.queue = queue_of(group.key, first, batched)
-        if self.ownership.claims:
-            for call, _, request in parts:
-                self._check_free(pending, call, request)
         with self._lock:
+            plan = pending.plan = self.plans.find(group, calls, batched)
+            if self.ownership.claims:
+                for index, part in enumerate(parts):
+                    self._check_free(pending, index, *part)
             if self._sanitizer is not None:
-                reads = [tensor for call in calls for tensor in call.inputs]
-                writes = [tensor for call in calls for tensor in call.outputs]
-                name = "batch_isend_irecv" if len(calls) > 1 else first.name(group.ranks)
-                queue = pending.queue if group.rules.streams else object()
-                pending.token = self._sanitizer.posted(queue, name, calls[0].site, reads, writes)
-            operations = [
-                (tuple(request), self._stage(part[0], len(group.ranks)))
-                for _, part, request in parts
-            ]
-            if blocking:
-                pending.targets = [part[1] for _, part, _ in parts]
-            else:
-                self._claim(pending, parts, operations)
-            pending.number = self._count = self._count + 1
-            self._pending[pending.number] = pending
-            if group.rules.streams:
-                self._queues[pending.queue].append(pending)
-            if group not in self.used:
-                self.used.add(group)
-                self._link.tell("group", group.key, group.ranks, group.rules.name, group.warm)
-            at_once = blocking and threading.active_count() == 1
+                reads, writes = ([t for part in parts for t in part[side]] for side in (0, 1))
+                queue = plan.queue if group.rules.streams else object()
+                site = calls[0].site
+                pending.token = self._sanitizer.posted(queue, plan.name, site, reads, writes)
+            data, targets = [], []
+            for inputs, outputs in parts:
+                data.append(self._stage(inputs, len(group.ranks)) if inputs else b"")
+                targets.append(outputs)
+            pending.targets = targets if blocking else self._claim(pending, parts, data)
+            number = pending.number = self._count = self._count + 1
+            self._pending[number] = pending
             read, self._read = self._read, []
-            message = ("post", pending.number, group.key, batched, at_once, operations, read)
-            if at_once:
-                self._exchange(*message)
+            if blocking and threading.active_count() == 1:
+                self._exchange(("post", number, plan.number, True, data, read))
+                # The commonest case has nothing to deliver before it, and nobody else to tell.
+                if len(self._pending) == 1 and self._sanitizer is None:
+                    self._deliver(pending, None)
+                    return
             else:
-                self._link.tell(*message)
+                self._link.tell("post", number, plan.number, False, data, read)
+            if group.rules.streams:
+                self._queues[plan.queue].append(pending)
         if blocking:
             self.wait(pending, calls[0].site)
 
     def wait(self, pending: Pending, site: Site | None) -> None:
         """Block until `pending` is matched, then deliver it and all before it in its queue."""
         __tracebackhide__ = True
-        if pending.number is None:  # Inside a batch, which has not begun yet.
+        if not pending.number:  # Inside a batch, which has not begun yet.
             return
         if pending.pieces is None:
             self._await(pending, site)
         with self._lock:
             if not pending.delivered:
-                is_barrier = pending.calls[0].kind == "barrier"
                 self._deliver_through(pending, site)
-                if is_barrier:
+                if pending.plan.requests[0].kind == "barrier":
                     self._after_barrier(pending, site)
             if self._sanitizer is not None:
                 self._sanitizer.waited(pending.token)
 
     def poll(self, pending: Pending, site: Site) -> bool:
-        if pending.pieces is None and pending.number is not None:
+        if pending.pieces is None and pending.number:
             with self._lock:
-                self._exchange("poll")
+                self._exchange(("poll",))
             if pending.pieces is None:
                 time.sleep(1e-4)  # A loop that polls must leave the cores to the other ranks.
                 return False
@@ -162,39 +139,30 @@ class Engine:
         for pending in list(self._pending.values()):
             self.wait(pending, None)
 
-    def _request(self, call: Call, part: Any, group: FakeGroup) -> Request:
-        __tracebackhide__ = True
-        request = make_request(call, part, group.ranks, group.rules)
-        if lack := lacking(call, part, request, group.rules):
-            evidence = Evidence(self._rank, request.describe(group.ranks), call.site)
-            self._link.report(Finding("unportable", f"{group.rules.name} {lack}", [evidence]))
-        return request
-
-    def _check_free(self, pending: Pending, call: Call, request: Request) -> None:
+    def _check_free(
+        self, pending: Pending, index: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
         """A call may take over a buffer only from one that its own queue runs before it."""
         __tracebackhide__ = True
-        for tensors, writes in ((call.inputs, False), (call.outputs, True)):
-            for claim in (c for t in tensors for c in self.ownership.conflicts(t, writes)):
-                owner = claim.owner
-                if (
-                    owner is not pending
-                    and owner.queue == pending.queue
-                    and owner.group.rules.streams
-                ):
-                    self.wait(owner, call.site)
-                    continue
-                action = f"handed the buffer to {request.name(pending.group.ranks)}"
-                self._link.report(
-                    Finding(
-                        "in-flight",
-                        f"rank {self._rank} gave one buffer to two calls that nothing orders",
-                        [claim.what, Evidence(self._rank, action, call.site)],
-                        ["Call wait() on the first before making the second."],
+        plan = pending.plan
+        site = plan.started[index].site
+        for tensors, writes in ((inputs, False), (outputs, True)):
+            for tensor in tensors:
+                for claim in self.ownership.conflicts(tensor, writes):
+                    owner = claim.owner
+                    in_order = owner.plan.queue == plan.queue and plan.group.rules.streams
+                    if in_order and owner is not pending:
+                        self.wait(owner, site)
+                        continue
+                    handed = Evidence(self._rank, f"handed the buffer to {plan.names[index]}", site)
+                    headline = f"rank {self._rank} gave one buffer to two calls that nothing orders"
+                    remedy = "Call wait() on the first before making the second."
+                    self._link.report(
+                        Finding("in-flight", headline, [claim.what, handed], [remedy])
                     )
-                )
 
     def _stage(self, inputs: Sequence[Tensor], size: int) -> Piece:
-        chunks = [buffers.read(tensor) for tensor in inputs]
+        chunks = list(map(buffers.read, inputs))
         nbytes = sum(map(len, chunks))
         if nbytes * size <= _INLINE_BYTES:
             return b"".join(chunks)
@@ -202,66 +170,71 @@ class Engine:
         buffers.join_into(self._arena.memory[offset : offset + nbytes], chunks)
         return block
 
-    def _claim(self, pending: Pending, parts: list[Any], operations: list[Any]) -> None:
-        for (call, (inputs, outputs), request), (_, data) in zip(parts, operations, strict=True):
-            if pending.claims and pending.is_p2p:
-                self._check_free(pending, call, request)
-            what = Evidence(self._rank, f"started {request.name(pending.group.ranks)}", call.site)
-            pending.results += outputs or inputs
+    def _claim(self, pending: Pending, parts: list[Any], data: list[Piece]) -> list[list[Tensor]]:
+        """Take the buffers over, and return where each operation's result is to go."""
+        plan, ownership = pending.plan, self.ownership
+        claims: list[Claim] = []
+        results: list[Tensor] = []
+        targets = []
+        for index, (inputs, outputs) in enumerate(parts):
+            if claims and plan.is_p2p:
+                self._check_free(pending, index, inputs, outputs)
+            what = plan.started[index]
+            results += outputs or inputs
             with _torch.no_dispatch():
-                targets = [tensor if tensor.is_sparse else tensor.detach() for tensor in outputs]
-                sources = [
-                    tensor.detach() for tensor in inputs if all(tensor is not o for o in outputs)
-                ]
-            pending.targets.append(targets)
-            claims = [
-                Claim(tensor, writes, pending, what)
-                for tensors, writes in ((targets, True), (sources, False))
-                for tensor in tensors
-                if not tensor.is_sparse and tensor.numel()
-            ]
-            for claim in claims:
-                self.ownership.add(claim)
-                if claim.writes:
-                    poison(claim.tensor)
-                elif call.kind == "all_gather" and self.ownership.conflicts(claim.tensor, False):
-                    # Gathering in place leaves this rank's own share as it is.
-                    buffers.write(claim.tensor, [self._arena.view(data)])
-            pending.claims += claims
-        for claim in pending.claims:
+                targets.append([t if t.is_sparse else t.detach() for t in outputs])
+                sources = [] if inputs is outputs else [t.detach() for t in inputs]
+            for target in targets[-1]:
+                if not target.is_sparse and target.numel():
+                    claims.append(ownership.claim(target, True, pending, what))
+                    poison(target)
+            for source in sources:
+                if not source.is_sparse and source.numel():
+                    if plan.requests[index].kind == "all_gather" and ownership.conflicts(
+                        source, False
+                    ):
+                        # Gathering in place leaves this rank's own share as it is.
+                        buffers.write(source, [self._arena.view(data[index])])
+                    claims.append(ownership.claim(source, False, pending, what))
+        for claim in claims:
             claim.seal()
+        pending.claims, pending.results = claims, results
+        return targets
 
     def _await(self, pending: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
+        if threading.active_count() == 1:
+            self._block(pending, site, at_any=False)
+            return
         me = threading.get_ident()
         self._waiting_threads.add(me)
         start = resting_since = time.monotonic()
         try:
             while pending.pieces is None:
-                alone = threading.active_count() == 1
                 now = time.monotonic()
-                if not alone and not others_rest(self._waiting_threads):
+                if not others_rest(self._waiting_threads):
                     resting_since = now
-                with self._lock:
-                    if pending.pieces is not None:
-                        break
-                    # To block is to tell the hub that this whole rank cannot go on.
-                    if alone or now - resting_since > _REST_SECONDS:
-                        read, self._read = self._read, []
-                        self._exchange(
-                            "wait", pending.number, site and tuple(site), not alone, read
-                        )
-                        resting_since = time.monotonic()
-                    else:
-                        self._exchange("poll")
+                if now - resting_since > _REST_SECONDS:
+                    self._block(pending, site, at_any=True)
+                    resting_since = time.monotonic()
+                else:
+                    with self._lock:
+                        self._exchange(("poll",))
                 if pending.pieces is None:
                     time.sleep(min((now - start) / 2, 0.005))
         finally:
             self._waiting_threads.discard(me)
 
-    def _exchange(self, *message: Any) -> None:
+    def _block(self, pending: Pending, site: Site | None, at_any: bool) -> None:
+        """Tell the hub that this whole rank cannot go on."""
         __tracebackhide__ = True
-        _, notices, freed = self._link.ask(*message)
+        with self._lock:
+            read, self._read = self._read, []
+            self._exchange(("wait", pending.number, site and tuple(site), at_any, read))
+
+    def _exchange(self, message: tuple[Any, ...]) -> None:
+        __tracebackhide__ = True
+        notices, freed = self._link.ask(message)
         for number, pieces, source, lent in notices:
             pending = self._pending[number]
             pending.pieces, pending.source, pending.lent = pieces, source, lent
@@ -270,19 +243,17 @@ class Engine:
 
     def _deliver_through(self, last: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
-        if not last.group.rules.streams:
+        if not last.plan.group.rules.streams:
             self._deliver(last, site)
         while not last.delivered:
-            self._deliver(self._queues[last.queue].popleft(), site)
+            self._deliver(self._queues[last.plan.queue].popleft(), site)
 
     def _after_barrier(self, barrier: Pending, site: Site | None) -> None:
         """A send that its peer took before the barrier is over, whether waited for or not."""
         done = [barrier]
         for pending in list(self._pending.values()):
-            if pending.pieces is None or pending.source is not None or not pending.is_p2p:
-                continue
-            if pending.calls and pending.calls[0].kind == "send" and not any(pending.targets):
-                queue = self._queues[pending.queue]
+            if pending.pieces is not None and pending.plan.only_sends:
+                queue = self._queues[pending.plan.queue]
                 if not queue or queue[0] is pending:
                     self._deliver_through(pending, site)
                     done.append(pending)
@@ -292,15 +263,14 @@ class Engine:
 
     def _deliver(self, pending: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
-        assert pending.pieces is not None and pending.number is not None
         for claim in pending.claims:
             if finding := self.ownership.misused(claim, site):
                 self._link.report(finding)
-            self.ownership.remove(claim)
+            self.ownership.release(claim)
         view = self._arena.view
-        for targets, pieces in zip(pending.targets, pending.pieces, strict=True):
+        for targets, pieces in zip(pending.targets, pending.pieces or (), strict=True):
             if len(targets) == 1:
-                buffers.write(targets[0], [view(piece) for piece in pieces])
+                buffers.write(targets[0], list(map(view, pieces)))
             else:
                 for target, piece in zip(targets, pieces, strict=True):
                     buffers.write(target, [view(piece)])
@@ -311,5 +281,5 @@ class Engine:
             if call.on_done:
                 call.on_done()
         pending.delivered = True
-        pending.calls, pending.targets, pending.claims, pending.pieces = [], [], [], []
-        pending.work = None
+        pending.targets = pending.claims = pending.pieces = ()
+        pending.calls, pending.work = [], None

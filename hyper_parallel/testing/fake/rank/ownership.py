@@ -1,7 +1,6 @@
 """Guard the buffers that asynchronous calls own, until they are waited for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -64,23 +63,23 @@ class Claim:
         return None if self.before == _fingerprint(self.tensor) else "changed"
 
 
-@dataclass
 class Ownership:
-    rank: int
-
-    def __post_init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
         self.claims: dict[int, dict[Claim, None]] = {}
         self._poisoned: dict[Evidence, None] = {}
         self._poisoned_dtypes: set[torch.dtype] = set()
 
-    def add(self, claim: Claim) -> None:
+    def claim(self, tensor: Tensor, writes: bool, owner: Any, what: Evidence) -> Claim:
+        claim = Claim(tensor, writes, owner, what)
         self.claims.setdefault(claim.storage[0], {})[claim] = None
-        if claim.writes:
-            self._poisoned.pop(claim.what, None)
-            self._poisoned[claim.what] = None
-            self._poisoned_dtypes.add(claim.tensor.dtype)
+        if writes:
+            self._poisoned.pop(what, None)
+            self._poisoned[what] = None
+            self._poisoned_dtypes.add(tensor.dtype)
+        return claim
 
-    def remove(self, claim: Claim) -> None:
+    def release(self, claim: Claim) -> None:
         siblings = self.claims[claim.storage[0]]
         del siblings[claim]
         if not siblings:

@@ -5,12 +5,14 @@ its payload passes to whatever is computed from it.
 """
 
 import ast
+import functools
+import math
 import struct
+import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -29,16 +31,22 @@ _OTHER_BYTE = 0xA5
 # What arithmetic makes of a poisoned integer is nearly always at least this large.
 _ABSURD = {torch.int32: 2**26, torch.int64: 2**52}
 _SEARCH_DEPTH = 3
+_PAGE_BYTES = 2**17
+
+
+@functools.cache
+def _word(dtype: torch.dtype) -> bytes:
+    real = dtype.to_real()
+    if real in _FLOATS:
+        return _FLOATS[real].to_bytes(real.itemsize, sys.byteorder)
+    return bytes([0xFF if real.is_floating_point else _OTHER_BYTE])
 
 
 def poison(tensor: Tensor) -> None:
-    dtype = tensor.dtype.to_real()
-    bits = _FLOATS.get(dtype)
-    if bits is None:
-        word, bits = "u1", 0xFF if dtype.is_floating_point else _OTHER_BYTE
-    else:
-        word = f"u{dtype.itemsize}"
-    buffers.overwrite(tensor, lambda memory: numpy.frombuffer(memory, word).fill(bits))
+    word, nbytes = _word(tensor.dtype), tensor.nbytes
+    whole_pages, rest = divmod(nbytes, _PAGE_BYTES)
+    pages = [word * (_PAGE_BYTES // len(word))] * whole_pages if whole_pages else []
+    buffers.write(tensor, [*pages, word * (rest // len(word))])
 
 
 def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
@@ -65,7 +73,7 @@ def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
         narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         return narrow or bits >> 29 & 0x3FFFFF == _PAYLOAD
     if isinstance(value, int | float):
-        return any(_ABSURD.get(dtype, numpy.inf) <= abs(value) < 2**63 for dtype in dtypes)
+        return any(_ABSURD.get(dtype, math.inf) <= abs(value) < 2**63 for dtype in dtypes)
     return False
 
 

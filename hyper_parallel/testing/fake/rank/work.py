@@ -64,14 +64,14 @@ class Work(dist.Work):
     def _source_rank(self) -> int:
         if self._pending is None or self._pending.source is None:
             raise RuntimeError("only a receive that has been waited for has a source rank")
-        return self._pending.group.ranks.index(self._pending.source)
+        return self._pending.plan.group.ranks.index(self._pending.source)
 
     source_rank = _source_rank
 
     @_torch.hidden_from_dynamo
     def get_future(self) -> torch.futures.Future:
         """DDP waits for a collective's future in C++, out of our sight, so that one comes done."""
-        if self._pending is not None and self._pending.is_p2p:
+        if self._pending is not None and self._pending.number and self._pending.plan.is_p2p:
             return LazyFuture(self)
         self.wait()
         return _completed(self.result())
