@@ -34,7 +34,9 @@ def collectives(rank, nbytes):
 
     def ring():
         send = dist.P2POp(dist.isend, whole, (rank + 1) % RANKS)
-        for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, other, (rank - 1) % RANKS)]):
+        for work in dist.batch_isend_irecv(
+            [send, dist.P2POp(dist.irecv, other, (rank - 1) % RANKS)]
+        ):
             work.wait()
 
     calls = {

@@ -41,6 +41,9 @@ class Rank:
         faulthandler.register(STACK_SIGNAL, self._stacks)
         # After a fork, more than one thread would wait for the parent's OpenMP pool.
         torch.set_num_threads(1)
+        # A rank that wakes then leaves the controller its core, until all have their answer.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self.world = World.active = World(seat.rank, seat.size, _choose_device(seat), seat.options)
         self._installed = contextlib.ExitStack()
         if self.world.device.type == "cpu":

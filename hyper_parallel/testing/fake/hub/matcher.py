@@ -99,11 +99,11 @@ class Matcher:
         else:
             queue = deque()
         entry = self.entries[rank, number] = Entry(rank, number, group, queue, len(requests), [])
-        for request, piece in zip(requests, data, strict=True):
+        for index, request in enumerate(requests):
             if request.kind in P2P:
-                op = self._pair(entry, request, piece)
+                op = self._pair(entry, request, data[index])
             else:
-                op = Op(rank, entry, request, piece, self._collective(rank, group))
+                op = Op(rank, entry, request, data[index], self._collective(rank, group))
             meeting = op.meeting
             entry.ops.append(op)
             meeting.ops.append(op)

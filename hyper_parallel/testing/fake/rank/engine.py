@@ -16,7 +16,6 @@ from hyper_parallel.testing.fake.arena import Arena, Region
 from hyper_parallel.testing.fake.rank import buffers
 from hyper_parallel.testing.fake.rank.ownership import Claim, Ownership
 from hyper_parallel.testing.fake.rank.plans import FakeGroup, Plan, Plans
-from hyper_parallel.testing.fake.rank.poison import poison
 from hyper_parallel.testing.fake.rank.threads import others_rest
 from hyper_parallel.testing.fake.request import Piece
 from hyper_parallel.testing.findings import Evidence, Finding
@@ -187,17 +186,15 @@ class Engine:
             for target in targets[-1]:
                 if not target.is_sparse and target.numel():
                     claims.append(ownership.claim(target, True, pending, what))
-                    poison(target)
             for source in sources:
-                if not source.is_sparse and source.numel():
-                    if plan.requests[index].kind == "all_gather" and ownership.conflicts(
-                        source, False
-                    ):
-                        # Gathering in place leaves this rank's own share as it is.
+                if source.is_sparse or not source.numel():
+                    continue
+                if plan.requests[index].kind == "all_gather":
+                    # Gathering in place leaves this rank's own share as it is.
+                    for around in ownership.conflicts(source, writes=False):
                         buffers.write(source, [self._arena.view(data[index])])
-                    claims.append(ownership.claim(source, False, pending, what))
-        for claim in claims:
-            claim.seal()
+                        around.note_contents()
+                claims.append(ownership.claim(source, False, pending, what))
         pending.claims, pending.results = claims, results
         return targets
 
@@ -268,10 +265,11 @@ class Engine:
                 self._link.report(finding)
             self.ownership.release(claim)
         view = self._arena.view
-        for targets, pieces in zip(pending.targets, pending.pieces or (), strict=True):
+        for index, pieces in enumerate(pending.pieces or ()):
+            targets = pending.targets[index]
             if len(targets) == 1:
                 buffers.write(targets[0], list(map(view, pieces)))
-            else:
+            elif targets:
                 for target, piece in zip(targets, pieces, strict=True):
                     buffers.write(target, [view(piece)])
         if pending.lent:

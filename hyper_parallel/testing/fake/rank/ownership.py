@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hyper_parallel.testing import _torch
 from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.fake.rank.poison import is_poisoned, used_values
+from hyper_parallel.testing.fake.rank.poison import is_poisoned, poison, still_poison, used_values
 from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.source import Site
 
@@ -32,7 +32,8 @@ def _span(tensor: Tensor) -> range:
     """The tensor's addresses; none if it has gaps, in which another tensor may lie."""
     if not tensor.is_contiguous() and buffers.dense_order(tensor) is None:
         return range(0)
-    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+    start = tensor.data_ptr()
+    return range(start, start + tensor.nbytes)
 
 
 class Claim:
@@ -45,22 +46,27 @@ class Claim:
         storage = tensor.untyped_storage()
         self.storage = storage.data_ptr(), storage.nbytes()
         self.span = _span(tensor)
-        self.before = b""
-        self.version: int | None = None
-
-    def seal(self) -> None:
-        self.before = _fingerprint(self.tensor)
         # Views share a version, so it speaks for this buffer only if that is the whole storage.
-        if len(self.span) == self.storage[1] and not self.tensor.is_inference():
-            self.version = _torch.version(self.tensor)
+        whole = len(self.span) == self.storage[1] and not tensor.is_inference()
+        self.version = _torch.version(tensor) if whole else None
+        self.before: bytes | None = None  # Nothing but poison.
+        if writes:
+            poison(tensor)
+        else:
+            self.note_contents()
+
+    def note_contents(self) -> None:
+        self.before = _fingerprint(self.tensor)
 
     def misuse(self) -> str | None:
-        storage = self.tensor.untyped_storage()
+        tensor = self.tensor
+        storage = tensor.untyped_storage()
         if (storage.data_ptr(), storage.nbytes()) != self.storage:
             return "freed or resized"
-        if self.version is not None and self.version != _torch.version(self.tensor):
+        if self.version is not None and self.version != _torch.version(tensor):
             return "changed"
-        return None if self.before == _fingerprint(self.tensor) else "changed"
+        same = still_poison(tensor) if self.before is None else self.before == _fingerprint(tensor)
+        return None if same else "changed"
 
 
 class Ownership:

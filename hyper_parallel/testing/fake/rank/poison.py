@@ -35,18 +35,26 @@ _PAGE_BYTES = 2**17
 
 
 @functools.cache
-def _word(dtype: torch.dtype) -> bytes:
+def _page(dtype: torch.dtype) -> bytes:
     real = dtype.to_real()
     if real in _FLOATS:
-        return _FLOATS[real].to_bytes(real.itemsize, sys.byteorder)
-    return bytes([0xFF if real.is_floating_point else _OTHER_BYTE])
+        word = _FLOATS[real].to_bytes(real.itemsize, sys.byteorder)
+    else:
+        word = bytes([0xFF if real.is_floating_point else _OTHER_BYTE])
+    return word * (_PAGE_BYTES // len(word))
 
 
 def poison(tensor: Tensor) -> None:
-    word, nbytes = _word(tensor.dtype), tensor.nbytes
-    whole_pages, rest = divmod(nbytes, _PAGE_BYTES)
-    pages = [word * (_PAGE_BYTES // len(word))] * whole_pages if whole_pages else []
-    buffers.write(tensor, [*pages, word * (rest // len(word))])
+    page = _page(tensor.dtype)
+    whole_pages, rest = divmod(tensor.nbytes, _PAGE_BYTES)
+    buffers.write(tensor, [*[page] * whole_pages, page[:rest]])
+
+
+def still_poison(tensor: Tensor) -> bool:
+    page, memory = _page(tensor.dtype), buffers.read(tensor)
+    starts = range(0, len(memory), _PAGE_BYTES)
+    # `startswith` compares with memcmp, where `==` would go element by element.
+    return all(page.startswith(memory[start : start + _PAGE_BYTES]) for start in starts)
 
 
 def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
