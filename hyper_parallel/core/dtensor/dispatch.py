@@ -51,8 +51,6 @@ def forget_plans() -> None:
 
 
 def _find_rule(operator: Operator) -> Rule | None:
-    if operator.op in user_rules:
-        return user_rules[operator.op]
     if operator.name in rules:
         return rules[operator.name]
     tags = operator.op.tags
@@ -119,19 +117,33 @@ def _unplanned(function: Callable) -> Handler:
     return handler
 
 
+def _viewing(handler: Handler) -> Handler:
+    """Even under inference_mode, a view of an ordinary tensor must be an ordinary tensor."""
+
+    def view(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_inference_mode_enabled() or args[0].is_inference():
+            return handler(args, kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            return handler(args, kwargs)
+
+    return view
+
+
 def _make_handler(op: OpOverload) -> Handler:
     operator = Operator(op)
     if op in user_rules:
-        return _planned(operator, user_rules[op])
-    if special := handlers.special(operator):
-        return _unplanned(special)
-    if operator.name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")):
+        handler = _planned(operator, user_rules[op])
+    elif special := handlers.special(operator):
+        handler = _unplanned(special)
+    elif operator.name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")):
         one_by_one = _planned(operator, pointwise.elementwise)
-        return _unplanned(functools.partial(handlers.foreach, operator, one_by_one))
-    # Autograd expands these before they get here, except under inference_mode.
-    if is_composite(op):
+        handler = _unplanned(functools.partial(handlers.foreach, operator, one_by_one))
+    elif is_composite(op):
+        # Autograd expands these before they get here, except under inference_mode.
         return _unplanned(op.decompose)
-    return _planned(operator, _find_rule(operator))
+    else:
+        handler = _planned(operator, _find_rule(operator))
+    return _viewing(handler) if operator.is_view else handler
 
 
 def _dispatch(

@@ -325,7 +325,8 @@ class _Cross(torch.autograd.Function):
         wanted = wanted or gradient_layout(source)
         if wanted.placements == found.placements:
             wanted = found
-        return cross(grad, found, wanted, to_plain=ctx.from_plain), None
+        # In a second derivative, plain shards lie as they did in forward.
+        return cross(grad, found, wanted, target if to_plain else None, source, ctx.from_plain), None
 
 
 def cross(

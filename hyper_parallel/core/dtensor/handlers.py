@@ -120,8 +120,6 @@ def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: A
         packet = operator.op.overloadpacket
         return packet.ScalarList(*args[:-1], args[-1].tolist())
     lists = [arg for arg in args if isinstance(arg, list) and arg]
-    if any(len(other) != len(lists[0]) for other in lists):
-        raise RuntimeError(f"{operator.op}: the lists have lengths {list(map(len, lists))}")
     columns = [column for column in lists if isinstance(column[0], Tensor)]
     batch, others = [], []
     for index, row in enumerate(zip(*columns, strict=True)):

@@ -12,7 +12,7 @@ from hyper_parallel.core._torch import increment_version
 from .dtensor import DTensor, local_of, wrap, wrap_view
 from .layout import Grid, Layout, dense_stride
 from .mirror import Mirror, live_mirrors, note_write, write_back
-from .placements import MAX, MIN, PRODUCT
+from .placements import MAX, MIN, PRODUCT, REPLICATE
 from .planner import choose
 from .route import move, route
 from .schema import Operator, map_tensors, tensors_in
@@ -97,6 +97,7 @@ class Plan:
         self.idle = not grid.axes or (
             not signature.takes_empty
             and any(0 in target.local_shape and target.numel for target in self.targets)
+            and not any(option and REPLICATE in option.outputs for option in self.choice.options)
         )
         self.layouts: list[Layout | None] | None = None
         if self.idle or signature.meta:

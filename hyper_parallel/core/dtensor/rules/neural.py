@@ -2,26 +2,21 @@
 
 from typing import Any
 
-from ..placements import REPLICATE, SUM
+from ..placements import SUM
 from ..signature import Call, Chosen, Operand, Signature, labelled, local_size, rule
 from .reduction import along
 
 
 @rule("convolution convolution_backward")
 def _convolution(call: Call) -> Signature:
-    """Windows cross the cuts of a spatial dim, so only the batch and channels are sharded."""
-    taken, made = ("taken", "made") if call.groups == 1 else (None, None)
-    weight = [taken, made] if call.transposed else [made, taken]
-    features, output = ["batch", taken], ["batch", made]
-    inputs = {call.input: features, call.weight: weight, call.get("bias"): [made]}
+    """Windows cross the cuts of a spatial dim, so only samples and output channels are sharded."""
+    made = "channels" if call.groups == 1 else None
+    weight, output = [None, made] if call.transposed else [made], ["batch", made]
+    inputs = {call.input: ["batch"], call.weight: weight, call.get("bias"): [made]}
     if call.name == "convolution":
-        return labelled(call, inputs, [output], reduce=SUM, added=call.bias, keeps_order=True)
-    # The bias gradient is the same on all ranks that share out the input channels.
+        return labelled(call, inputs, [output], keeps_order=True)
     inputs[call.grad_output] = output
-    signature = labelled(call, inputs, [features, weight, [made]], reduce=SUM)
-    for index, option in enumerate(signature.options):
-        if option.inputs[0] is REPLICATE:
-            signature.options[index] = option._replace(outputs=(*option.outputs[:2], REPLICATE))
+    signature = labelled(call, inputs, [["batch"], weight, [made]], reduce=SUM)
     if call.bias_sizes:
         signature.local_arguments = lambda chosen: {
             "bias_sizes": [chosen.inputs[call.grad_output].local_shape[1]]
