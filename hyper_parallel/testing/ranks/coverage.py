@@ -48,7 +48,8 @@ class Recorder:
         if current:
             current._auto_save = False
             static = self._collector.static_context
-            self._collector._clear_data()
+            for inherited in self._collector.data.values():
+                inherited.clear()
             self._collector.use_data(self, "|".join(filter(None, (static, f"rank {rank}"))))
 
     def take(self) -> Measured:
