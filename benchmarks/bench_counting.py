@@ -1,10 +1,13 @@
 """What counting adds to a tensor-parallel training step.
 
-The group is torch's own fake one, which moves no data: the step is as short as it can be, and
-the share of counting as large. Each timed step enters and leaves its mode.
+Each timed step enters and leaves its mode. Torch's own fake group moves no data, so there the
+step is as short as it can be, and the share of counting as large.
 """
 
 import contextlib
+import functools
+import itertools
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -15,7 +18,11 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.measure import Row, median_seconds
-from hyper_parallel.testing import CommMode
+from hyper_parallel.core import tensor_parallel
+from hyper_parallel.testing import CommMode, run_ranks
+
+LIBRARIES = {"torch's": torch_parallel, "our": tensor_parallel}
+SIZES = {"small": (4, 32, 8), "large": (12, 128, 64)}  # Blocks, width, tokens.
 
 
 def training_step(parallel, blocks, width, tokens):
@@ -26,7 +33,7 @@ def training_step(parallel, blocks, width, tokens):
         )
     )
     plan = {"*.0": parallel.ColwiseParallel(), "*.2": parallel.RowwiseParallel()}
-    parallel.parallelize_module(model, init_device_mesh("cpu", (4,)), plan)
+    parallel.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
     optimizer = torch.optim.AdamW(model.parameters())
     batch = torch.randn(tokens, width)
 
@@ -39,21 +46,32 @@ def training_step(parallel, blocks, width, tokens):
     return model, step
 
 
-def step_rows(label, *sizes):
-    model, step = training_step(*sizes)
+def time_step(library, size, with_peer=False):
+    """Milliseconds: uncounted, under CommMode(), under CommMode(model), under CommDebugMode()."""
+    model, step = training_step(LIBRARIES[library], *SIZES[size])
     modes = contextlib.nullcontext(), CommMode(), CommMode(model)
-    seconds = median_seconds(*(lambda mode=mode: step(mode) for mode in modes), rounds=101)
-    plain, counted, with_modules = (1e3 * time for time in seconds)
+    seconds = median_seconds(*(functools.partial(step, mode) for mode in modes), rounds=41)
+    if with_peer:
+        seconds += median_seconds(lambda: step(CommDebugMode()))
+    return [1e3 * time for time in seconds]
+
+
+def step_rows(label, times):
+    plain, counted, with_modules, *peer = times
     yield Row(f"{label}, CommMode()", counted, plain, "ms", "uncounted", 1 / 1.1)
     yield Row(f"{label}, CommMode(model)", with_modules, plain, "ms", "uncounted", 1 / 1.1)
-    if sizes[0] is torch_parallel:
-        ours, peer = median_seconds(lambda: step(modes[2]), lambda: step(CommDebugMode()))
-        yield Row(f"{label}, CommMode(model)", 1e3 * ours, 1e3 * peer, "ms", "CommDebugMode", 2)
+    if peer:
+        yield Row(f"{label}, CommMode(model)", with_modules, peer[0], "ms", "CommDebugMode", 2)
 
 
 def rows():
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Full backward hook")  # From CommDebugMode.
+    for library in LIBRARIES:
+        times = run_ranks(lambda _, library=library: time_step(library, "small"), 2)[0]
+        yield from step_rows(f"{library} TP, small, 2 ranks", times)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
-    yield from step_rows("8 layers of width 32", torch_parallel, 4, 32, 8)
-    yield from step_rows("24 layers of width 128", torch_parallel, 12, 128, 64)
+    for library, size in itertools.product(LIBRARIES, SIZES):
+        times = time_step(library, size, with_peer=library == "torch's")
+        yield from step_rows(f"{library} TP, {size}, no data moved", times)
     dist.destroy_process_group()

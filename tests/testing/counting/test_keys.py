@@ -182,7 +182,8 @@ def test_sequence_parallel_step_counts_as_in_torch():
     ours, theirs = CommMode(model), CommDebugMode()
     for mode in (ours, theirs):
         with mode:
-            model(torch.ones(2, 8, requires_grad=True)).sum().backward()
+            batch = torch.ones(2, 8, requires_grad=True)
+            finish(list(torch.autograd.grad(model(batch).sum(), batch)))
     assert ours.comm_counts == theirs.comm_counts
     assert ours.get_total_counts() == theirs.get_total_counts() == 4
 

@@ -1,4 +1,4 @@
-"""What torch's own parallel wrappers communicate, on real ranks."""
+"""What parallel wrappers communicate, on real ranks."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 
+import hyper_parallel
 from hyper_parallel.testing import CommMode
 
 pytestmark = pytest.mark.ranks(2)
@@ -28,10 +29,11 @@ def test_ddp_reducer(world):
     comm.assert_bytes(all_reduce=3 * 20 * 4)
 
 
-def test_fsdp_calls_belong_to_the_module_whose_parameters_move(world):
+@pytest.mark.parametrize("library", [torch_fsdp, hyper_parallel], ids=["torch", "ours"])
+def test_fsdp_calls_belong_to_the_module_whose_parameters_move(world, library):
     model, mesh = layers(world), world.mesh(dp=2)
     for module in (*model, model):
-        torch_fsdp.fully_shard(module, mesh=mesh)
+        library.fully_shard(module, mesh=mesh)
     ours, theirs = CommMode(model), CommDebugMode()
     for mode in (ours, theirs):
         with mode:

@@ -179,3 +179,43 @@ def test_ranks_write_one_file_and_fold_together(world, monkeypatch):
         "ranks 2-3:\n"
         "  forward   recv            1 x 16 B float32  on all  peer -2\n"
     )
+
+
+SUITE = """
+import pytest, torch, torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from hyper_parallel.testing import CommMode
+
+def pin():
+    with CommMode() as comm:
+        dist.all_reduce(torch.ones(2))
+    comm.assert_snapshot()
+
+@pytest.mark.ranks(1, 2)
+def test_on_ranks():
+    pin()
+
+def test_alone():
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        pin()
+    finally:
+        dist.destroy_process_group()
+"""
+
+
+def test_the_command_line_option(pytester):
+    pytester.makepyfile(test_a=SUITE)
+    pytester.runpytest().assert_outcomes(failed=3)
+    pytester.runpytest("--ranks-update-snapshots").assert_outcomes(passed=3)
+    pytester.runpytest().assert_outcomes(passed=3)
+    folder = pytester.path / "snapshots" / "test_a"
+    assert len(list(folder.iterdir())) == 3
+    assert (folder / "test_alone.txt").read_text() == ONE_CALL
+
+
+def test_outside_pytest_the_calling_function_names_the_file(start, monkeypatch, tmp_path):
+    start(update=True)
+    monkeypatch.setattr(options, "session_test", None)
+    exec(compile("comm.assert_snapshot('a')", tmp_path / "train.py", "exec"), {"comm": counted()})
+    assert (tmp_path / "snapshots" / "train" / "module.a.txt").read_text() == ONE_CALL
