@@ -166,7 +166,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def post_accumulate_hooks(param: torch.Tensor) -> dict | None:

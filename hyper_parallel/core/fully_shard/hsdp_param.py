@@ -33,6 +33,8 @@ from hyper_parallel.core.fully_shard.policies import (
 # An attribute of every parameter that a unit has taken or made, holding its name there: how ties
 # are noticed. A weak dictionary would not do, as `Module.to` refuses a weakly referenced DTensor.
 SHARDED_AS = "_sharded_as"
+# The original and the gathered parameter have this one too. No optimizer should hold them.
+IS_NOT_THE_SHARD = "_is_not_the_shard"
 
 
 class Site(NamedTuple):
@@ -94,7 +96,8 @@ class HSDPParam:
         for key, value in vars(original).items():
             if not hasattr(self.sharded, key):
                 setattr(self.sharded, key, value)
-        vars(original)[SHARDED_AS] = vars(self.sharded)[SHARDED_AS] = self.name
+        vars(self.sharded)[SHARDED_AS] = self.name
+        vars(original).update({SHARDED_AS: self.name, IS_NOT_THE_SHARD: True})
         self.show(self.sharded)
 
     def _store(self, local: Tensor) -> Tensor:
@@ -165,7 +168,7 @@ class HSDPParam:
         if self.unsharded.requires_grad and self.reduce_dtype != dtype:
             me = weakref.proxy(self)
             self.unsharded.register_post_accumulate_grad_hook(lambda _: me.on_gradient())
-        vars(self.unsharded)[SHARDED_AS] = self.name
+        vars(self.unsharded).update({SHARDED_AS: self.name, IS_NOT_THE_SHARD: True})
         self.storage = self.rows.untyped_storage()
         self.nbytes = self.storage.nbytes()
         self.storage.resize_(0)
@@ -211,7 +214,7 @@ class HSDPParam:
             return grad.expand(self.mesh.shard.size)
         if not self.shape.numel():
             return grad.new_zeros(1)
-        return grad.movedim(self.dim, 0) if self.dim else grad
+        return grad.movedim(self.dim, 0).contiguous() if self.dim else grad
 
     def drop_gradient(self) -> None:
         self.unsharded.grad = self._accumulated = None

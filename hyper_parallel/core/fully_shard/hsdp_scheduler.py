@@ -69,7 +69,7 @@ class HSDPScheduler:
 
     def _begin_forward(self, in_backward: bool) -> None:
         if self.walking is not None and not in_backward:
-            self.recover_from_failed_backward()
+            self._recover_from_failed_backward()
         if self.walking is None:
             self.streams.follow_optimizer()
 
@@ -93,25 +93,21 @@ class HSDPScheduler:
         # After a recomputation, the unit's backward is near, and the tape will free it.
         if _torch.current_backward_id() < 0:
             if not unit.members_to_run:
-                _after_forward(unit, expects_backward)
+                unit.finish_forward(expects_backward)
             unit.date_copy()
-            if not self.calls and unit.is_root:
-                self._free_leftovers(unit)
+            if not self.calls and unit.is_root and not unit.members_to_run:
+                self._free_leftovers()
         if not self.calls:
             self._recording = None
         return output
 
-    def _free_leftovers(self, root: Unit) -> None:
+    def _free_leftovers(self) -> None:
         """Of units that were prefetched and not called, and lists of which a part was not."""
         for unit in self.units:
-            if unit is root or root.members_to_run:
-                continue
-            if unit.state is State.GATHERING:
+            if unit.state is State.GATHERING or unit.members_to_run:
                 unit.unshard()
-            elif not unit.members_to_run:
-                continue
-            unit.members_to_run.clear()
-            _after_forward(unit, torch.is_grad_enabled())
+                unit.members_to_run.clear()
+                unit.finish_forward(torch.is_grad_enabled())
 
     def unwind(self, depth: int) -> None:
         """An exception has ended the forward calls beyond `depth`."""
@@ -129,25 +125,18 @@ class HSDPScheduler:
 
     def finish_backward(self) -> None:
         for unit in reversed(self.units):
+            unit.awaits_double_backward = False
             unit.finish_backward()
         if self.is_last_backward:
             self.streams.wait_for_gradients()
         self.walking = None
 
-    def recover_from_failed_backward(self) -> None:
+    def _recover_from_failed_backward(self) -> None:
         self.walking = None
         self.streams.wait_for_gradients()
         for unit in self.units:
             unit.drop_gradients()
             unit.reshard()
-
-
-def _after_forward(unit: Unit, expects_backward: bool) -> None:
-    # A root is left gathered by default only for the sake of its backward.
-    if unit.reshards_between_passes or (
-        unit.reshard_after_forward is None and not expects_backward
-    ):
-        unit.reshard(keep_part=expects_backward)
 
 
 def _cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:

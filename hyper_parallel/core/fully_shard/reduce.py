@@ -40,10 +40,6 @@ class Reducer:
             self.predivisor = 1
         # Reduce-scattered over earlier microbatches, and waiting for HSDP's all-reduce.
         self.unreplicated: Tensor | None = None
-        row_starts = range(0, mesh.shard.size * self.width, self.width)
-        firsts = [start + offset for start in row_starts for offset in self.offsets]
-        self._firsts = torch.tensor(firsts, device=mesh.device)
-        self._zero = torch.zeros((), dtype=self.dtype, device=mesh.device).expand(len(firsts))
 
     def reduce(self, streams: Streams, divisor: float, all_reduce: bool) -> None:
         """Take the parameters' unreduced gradients, and add their mean to the shards' `.grad`."""
@@ -52,9 +48,8 @@ class Reducer:
         rows, unused = self._pack()
         streams.before_scatter()
         with streams.use(streams.scatter):
-            if axis.size == 1:
-                shard = rows.clone()
-            else:
+            shard = rows
+            if axis.size > 1:
                 shard = rows.new_empty(self.width)
                 _torch.reduce_scatter_into(shard, rows, dist.ReduceOp.SUM, axis.group)
             if self.unreplicated is not None:
@@ -69,7 +64,7 @@ class Reducer:
         replicate = self.mesh.replicate
         if shard is None:
             return
-        stream = streams.finishing(shard, replicate is not None, self.is_offloaded)
+        stream = streams.finishing(shard, self.mesh, self.is_offloaded)
         with streams.use(stream):
             if replicate is not None:
                 dist.all_reduce(shard, group=replicate.group)
@@ -86,20 +81,22 @@ class Reducer:
         size = self.mesh.shard.size
         taken = [param.take_gradient() for param in self.params]
         unused = [index for index, grad in enumerate(taken) if grad is None]
+        flat = torch.empty(size * self.width, dtype=self.dtype, device=self.mesh.device)
         grads = [
-            self._zero[0].expand(size, param.width) if grad is None else grad
+            flat.new_zeros(()).expand(size, param.width) if grad is None else grad
             for param, grad in zip(self.params, taken, strict=True)
         ]
         if len({grad.dtype for grad in grads}) > 1:
             grads = [grad.to(self.dtype) for grad in grads]
-        flat = torch.empty(size * self.width, dtype=self.dtype, device=self.mesh.device)
         rows = flat.view(size, self.width)
         _torch.chunk_cat(grads, 0, size, out=rows)
         if not self.mesh.is_in_group_order:
             rows[self.mesh.shard.group_ranks] = rows.clone()
         if self.predivisor != 1:
             flat.div_(self.predivisor)
-        flat.index_add_(0, self._firsts, self._zero)  # See Note [Unused parameters].
+        # See Note [Unused parameters]. On a small buffer, one pass beats a call per parameter.
+        is_small = size * self.width <= 16384 * len(self.params)
+        _torch.foreach_add_([flat] if is_small else [rows[:, at] for at in self.offsets], 0.0)
         for index in unused:
             rows.narrow(1, self.offsets[index], self.params[index].width).fill_(-0.0)
         return flat, unused
@@ -107,7 +104,7 @@ class Reducer:
     def _unused_everywhere(self, shard: Tensor, candidates: list[int]) -> set[int]:
         if not candidates:
             return set()
-        firsts = shard[self._firsts[: len(self.params)]].real.tolist()
+        firsts = shard[self.offsets].real.tolist()
         return {i for i in candidates if firsts[i] == 0 and math.copysign(1, firsts[i]) < 0}
 
     def _deliver(self, shard: Tensor, unused: set[int]) -> None:
@@ -116,10 +113,9 @@ class Reducer:
             if index in unused:
                 continue
             shape, sharded = param.layout.local_shape, param.sharded
+            grad = shard.as_strided(shape, param.shard_stride, offset)
             if param.dim:
-                grad = param.from_rows(shard[offset:], shape).contiguous()
-            else:
-                grad = shard.as_strided(shape, param.shard_stride, offset)
+                grad.copy_(param.from_rows(shard[offset:], shape).clone())
             if param.dtype != self.grad_dtype:
                 grad = (grad if sharded.is_complex() else grad.real).to(sharded.dtype)
             earlier = sharded.grad

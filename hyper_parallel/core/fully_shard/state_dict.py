@@ -109,16 +109,11 @@ def _gather_for_torch(gather: Callable[..., dict], state: dict, **options: Any) 
     return gather(_torch.tree_map(make_whole, state), **options)
 
 
-class _ShardsOnAssignment(dict):
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, _shard_like(self.get(key), value))
-
-
 def _distribute_for_torch(distribute: Callable, whole: dict, local: dict, **options: Any) -> None:
-    shards = _ShardsOnAssignment(local)
-    distribute(whole, shards, **options)
-    local.clear()
-    local.update(shards)
+    targets = dict(local)
+    distribute(whole, local, **options)
+    for key, value in local.items():
+        local[key] = _shard_like(targets.get(key), value)
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hyper_parallel.core import device as devices
 from hyper_parallel.core.device import Event, Stream
+from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
 
 
 class Streams:
@@ -58,11 +59,12 @@ class Streams:
     def after_scatter(self, gradients: Tensor) -> None:
         self._scattering = gradients, self.record(self.scatter)
 
-    def finishing(self, shard: Tensor, replicated: bool, offloaded: bool) -> Stream:
+    def finishing(self, shard: Tensor, mesh: DataParallelMesh, offloaded: bool) -> Stream:
         """The stream on which to turn a reduce-scatter's `shard` into `.grad`."""
-        stream = self.all_reduce if replicated else self.scatter
-        if replicated:
+        stream = self.all_reduce if mesh.replicate else self.scatter
+        if mesh.replicate:
             stream.wait_stream(self.scatter)
+        if mesh.replicate or mesh.size == 1:  # Another stream allocated it.
             devices.record_stream(shard, stream)
         (self._offloading if offloaded else self._reducing).add(stream)
         return stream

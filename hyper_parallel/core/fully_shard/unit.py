@@ -1,19 +1,18 @@
 """The parameters of one `fully_shard` call, which are gathered, freed and reduced together."""
 
 import enum
-import functools
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hyper_parallel.core import _torch
 from hyper_parallel.core.dtensor.dtensor import local_of
 from hyper_parallel.core.fully_shard.gather import Gatherer, Gathering
 from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
+from hyper_parallel.core.fully_shard.optimizers import optimizer_watch
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.fully_shard.reduce import Reducer
 from hyper_parallel.core.fully_shard.streams import Streams
@@ -25,20 +24,6 @@ class State(enum.Enum):
     SHARDED = "nothing, or the part of a gather that is kept for backward"
     GATHERING = "the all-gather's buffer"
     UNSHARDED = "the whole parameters"
-
-
-class _OptimizerSteps:
-    """Fused optimizers change parameters without counting the write, so count their steps."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        register_optimizer_step_post_hook(self._add)
-
-    def _add(self, *_: Any) -> None:
-        self.count += 1
-
-
-_optimizer_steps = functools.cache(_OptimizerSteps)
 
 
 class Unit:
@@ -73,11 +58,13 @@ class Unit:
         self.members_to_run: set[nn.Module] = set()
         # Set alike on all ranks, whichever gradients they then compute.
         self.owes_reduction = False
+        # The graph that a backward builds under `create_graph` reads the parameters, unhooked.
+        self.awaits_double_backward = False
         self._gatherer = Gatherer(params, mesh)
         self._gathering: Gathering | None = None
         self._kept_part: Tensor | None = None
         self._gathered_version: tuple[int, int] | None = None
-        self._optimizer_steps = _optimizer_steps()
+        self._optimizers = optimizer_watch()
         self._reducers: dict[tuple[Any, ...], Reducer] = {}
 
     @property
@@ -147,6 +134,7 @@ class Unit:
         if not keep_part:
             self._kept_part = None
         self.members_to_run.clear()
+        self.awaits_double_backward = False
         self.state = State.SHARDED
 
     def _has_copy(self) -> bool:
@@ -173,12 +161,18 @@ class Unit:
             for param in self.params:
                 shard = param.sharded
                 writes += _torch.write_count(shard) + _torch.write_count(local_of(shard))
-                steps = self._optimizer_steps.count if shard.requires_grad else steps
+                steps = self._optimizers.steps if shard.requires_grad else steps
         return writes, steps
 
+    def finish_forward(self, expects_backward: bool) -> None:
+        # A root is left gathered by default only for the sake of its backward.
+        is_idle = self.reshard_after_forward is None and not expects_backward
+        if (self.reshards_between_passes or is_idle) and not self.awaits_double_backward:
+            self.reshard(keep_part=expects_backward)
+
     def reshard_in_backward(self) -> None:
-        # Under `create_graph`, the graph being built reads the parameters with no hook before it.
-        if not torch.is_grad_enabled():
+        self.awaits_double_backward |= torch.is_grad_enabled()
+        if not self.awaits_double_backward:
             self.reshard()
 
     def finish_backward(self) -> None:
