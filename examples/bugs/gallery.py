@@ -18,6 +18,7 @@ class Bug(NamedTuple):
 
     def missing_from(self, report):
         """The lines and phrases that `report` should give and does not."""
+        report = re.sub("# reported.*", "", report)  # A traceback quotes the marks themselves.
         return [
             text for text in self.expected if not re.search(rf"{re.escape(text)}(?!\d)", report)
         ]
