@@ -63,4 +63,4 @@ class Step(NamedTuple):
 
     @property
     def in_flight(self) -> bool:
-        return self.communicates and self.tick > self.timeline.awaited
+        return self.communicates and self.tick > max(self.timeline.awaited, self.timeline.finished)

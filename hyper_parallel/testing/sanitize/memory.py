@@ -52,12 +52,14 @@ class _StorageGauge(Observer):
         super().__init__()
         self.peak = self._level = 0
         self._counted: dict[int, _Counted] = {}
-        tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
         with without_torch_function():
-            for tensor in tensors:
-                self._count(storage_of(tensor), is_new=False)
-                if tensor.is_leaf:  # A gradient may have no Python object yet.
-                    self._count(storage_of(tensor.grad), is_new=False)
+            for item in gc.get_objects():
+                if type(item) is torch.UntypedStorage:
+                    self._count(item, is_new=False)
+                elif issubclass(type(item), torch.Tensor):
+                    self._count(storage_of(item), is_new=False)
+                    if item.is_leaf:  # A gradient may have no Python object yet.
+                        self._count(storage_of(item.grad), is_new=False)
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)

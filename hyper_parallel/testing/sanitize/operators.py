@@ -21,7 +21,7 @@ class Effect:
 
     NOTHING = "nothing"  # Views, and questions about shape.
     MAYBE_VIEW = "maybe view"  # `reshape`, `to`: seen undecomposed only in inference mode.
-    ALLOCATE = "allocate"  # New memory, with nothing written to it.
+    ALLOCATE = "allocate"  # New memory, or memory made outside any operator, with no write.
     RESIZE = "resize"
     COMPUTE = "compute"
     COPY = "copy"
@@ -31,12 +31,12 @@ class Effect:
 
 _NAMED_EFFECTS = {
     Effect.NOTHING: """
-        _unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk set_ is_pinned is_set_to
+        _unsafe_view unsafe_split unsafe_split_with_sizes unsafe_chunk is_pinned is_set_to
         is_same_size is_contiguous record_stream size stride numel dim storage_offset sym_size
         sym_stride sym_numel sym_storage_offset _has_same_storage_numel _reinterpret_tensor
         _has_compatible_shallow_copy_type _assert_tensor_metadata""",
     Effect.ALLOCATE: """
-        empty empty_like empty_strided empty_permuted new_empty new_empty_strided lift_fresh""",
+        empty empty_like empty_strided empty_permuted new_empty new_empty_strided lift_fresh set_""",
     Effect.RESIZE: "resize_ resize_as_ resize_storage_bytes_",
     Effect.COPY: "copy_ _foreach_copy_ _to_copy",
     Effect.TO_HOST: """
@@ -111,4 +111,4 @@ def _uses_data(namespace: str, name: str, effect: str, written: bool) -> bool:
         return copies and namespace != "c10d"
     if effect is Effect.COMPUTE and namespace == "aten":
         return written or not (name.startswith("new_") or name.endswith("_like"))
-    return written or effect in (Effect.COMPUTE, Effect.COPY, Effect.TO_HOST)
+    return effect in (Effect.COMPUTE, Effect.COPY, Effect.TO_HOST)

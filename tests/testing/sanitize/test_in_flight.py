@@ -92,6 +92,15 @@ def test_what_the_host_has_seen_complete_is_free_for_all():
             assert x.sum() == 4
 
 
+def test_synchronising_the_device_covers_its_communicators():
+    with sanitizer() as active:
+        x = torch.ones(4)
+        post(active, writes=[x])
+        torch.cpu.synchronize()
+        assert x.sum() == 4
+        x.untyped_storage().resize_(0)
+
+
 def test_a_buffer_that_is_dropped_in_flight_stays_with_the_backend():
     with sanitizer() as active:
         x = torch.ones(4)

@@ -1,3 +1,5 @@
+import copy
+import io
 import types
 
 import pytest
@@ -33,6 +35,17 @@ def test_freeing_older_tensors_makes_room():
         weight.grad = None
         block(1500)
     assert meter.peak_bytes == 100
+
+
+def test_storages_made_outside_any_operator():
+    old, saved = block(1000), io.BytesIO()
+    torch.save(old, saved)
+    saved.seek(0)
+    with MemoryMeter("cpu") as meter:
+        twin = copy.deepcopy(old)
+        assert 1000 <= meter.peak_bytes < 1010  # Torch makes a few bytes of its own.
+        torch.equal(torch.load(saved), twin)
+    assert 2000 <= meter.peak_bytes < 2010
 
 
 def test_resizing():
