@@ -14,7 +14,7 @@ from torch.utils import _foreach_utils, _pytree
 functional_collectives = torch.ops._c10d_functional
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunctionSubclass
-any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad = torch._C._any_requires_grad
 call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -38,7 +38,7 @@ def live_groups() -> dict[dist.ProcessGroup, dict[int, int]]:
     return dist.distributed_c10d._world.pg_group_ranks
 
 
-def prefer_foreach_for(tensor_type: type) -> None:
+def prefer_foreach_for(tensor_type: Any) -> None:
     """Let torch's optimizers and clipping batch this type as they do plain tensors."""
     _optimizer_types.append(tensor_type)
     _foreach_utils._foreach_supported_types.append(tensor_type)
@@ -111,6 +111,11 @@ def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
     with no_torch_function():
         torch._C._set_conj(target, source.is_conj())
         torch._C._set_neg(target, source.is_neg())
+
+
+def is_shared_gradient(grad: torch.Tensor) -> bool:
+    """In a `Function.backward`: whether the engine holds `grad` for another node too."""
+    return grad._use_count() > 1  # type: ignore[attr-defined]
 
 
 def in_forward_ad() -> bool:

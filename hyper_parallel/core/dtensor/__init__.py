@@ -5,10 +5,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from . import functions as functions
 from .custom import check_sharding, register_sharding
 from .dispatch import ReplicatedFallbackWarning
-from .mixing import implicit_replication
 from .distribute import distribute_module, distribute_tensor, local_map
 from .dtensor import DTensor
 from .factories import empty, full, ones, rand, randn, zeros
+from .mixing import implicit_replication
 from .placements import InnerShard, Partial, Placement, Replicate, Shard
 
 __all__ = [
@@ -18,19 +18,19 @@ __all__ = [
     "Partial",
     "Placement",
     "Replicate",
+    "ReplicatedFallbackWarning",
     "Shard",
+    "check_sharding",
     "distribute_module",
     "distribute_tensor",
     "empty",
     "full",
+    "implicit_replication",
     "init_device_mesh",
     "local_map",
     "ones",
     "rand",
     "randn",
-    "zeros",
-    "check_sharding",
     "register_sharding",
-    "implicit_replication",
-    "ReplicatedFallbackWarning",
+    "zeros",
 ]

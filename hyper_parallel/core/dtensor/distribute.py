@@ -36,6 +36,11 @@ def distribute_tensor(
                 f"{tensor.device_mesh}; use redistribute to change its placements"
             )
         return tensor
+    if not tensor.is_leaf:
+        raise RuntimeError(
+            "distribute_tensor makes a new leaf, so no gradient would reach this tensor's inputs; "
+            "detach() it, or use DTensor.from_local(tensor, mesh).redistribute(mesh, placements)"
+        )
     if src_data_rank is not None and not 0 <= src_data_rank < min(grid.sizes):
         raise ValueError(
             f"distribute_tensor: src_data_rank {src_data_rank} is not a position on every axis "

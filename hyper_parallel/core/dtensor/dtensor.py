@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.core._torch import (
     any_requires_grad,
     copy_lazy_flags,
+    is_shared_gradient,
     make_wrapper,
     no_torch_function,
     prefer_foreach_for,
@@ -24,7 +25,7 @@ from .joining import infer_shape, with_first_replica, with_term_gradient
 from .layout import Layout, gradient_layout, grid_of
 from .mirror import Mirror
 from .placements import Placement, check_placements
-from .route import move
+from .route import move, route
 
 Placements = Sequence[Placement]
 
@@ -145,7 +146,7 @@ class DTensor(Tensor):
         if placements is None:
             raise ValueError("redistribute needs placements, one per mesh axis")
         placed = check_placements("redistribute", placements, len(layout.grid.sizes), layout.ndim)
-        tensor = self if forward_dtype is None else self.to(forward_dtype)
+        tensor: Any = self if forward_dtype is None else self.to(forward_dtype)
         return cross(tensor, tensor._layout, layout.placed(placed), dtype=backward_dtype)
 
     grad = _unhooked("grad")
@@ -162,7 +163,7 @@ class DTensor(Tensor):
     def dim(self) -> int:
         return self._layout.ndim
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         return self._layout.shape if dim is None else self._layout.shape[dim]
 
     def is_floating_point(self) -> bool:
@@ -325,8 +326,16 @@ class _Cross(torch.autograd.Function):
         wanted = wanted or gradient_layout(source)
         if wanted.placements == found.placements:
             wanted = found
+        if not ctx.from_plain and not route(found, wanted):
+            if isinstance(grad, DTensor) and wanted is found:
+                return grad, None
+            # A leaf takes a gradient that only it holds as its own, and a new wrapper looks so.
+            if is_shared_gradient(grad) or not grad.is_contiguous():
+                grad = grad.clone(memory_format=torch.contiguous_format)
         # In a second derivative, plain shards lie as they did in forward.
-        return cross(grad, found, wanted, target if to_plain else None, source, ctx.from_plain), None
+        return cross(
+            grad, found, wanted, target if to_plain else None, source, ctx.from_plain
+        ), None
 
 
 def cross(

@@ -83,13 +83,14 @@ def _shortcut(name: str, by_value: bool, otherwise: Handler) -> Handler:
         try:
             result = otherwise(function, args, kwargs)
         finally:
-            [plan, *others], trace.plans = trace.plans or [None], outer and [*outer, None]
+            [plan, *others], trace.plans = trace.plans or [None], outer
         usable = (
             plan is not None
             and plan.is_direct
             and plan.operator.name == name
             and not (others or plan.operator.is_view or "out" in kwargs)
             and type(result) is DTensor
+            and (plan.written or not result.requires_grad)
             and not any(t.ndim for t in tensors_in(args, kwargs) if type(t) is not DTensor)
             and (not plan.written or (result is args[0] and plan.written == [0]))
         )
@@ -138,7 +139,8 @@ _OPERATORS = {
 
 
 def _make_handler(function: Callable) -> Handler:
-    if not isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType)):
+    built_in = isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType))
+    if not built_in and getattr(function, "__module__", None) != functional.__name__:
         return call_through
     name = function.__name__.removesuffix("_")
     name = _OPERATORS.get(name, name)
@@ -153,7 +155,7 @@ def _make_handler(function: Callable) -> Handler:
     return call_through
 
 
-handlers: dict[Callable, Handler] = {
+handlers: dict[Any, Handler] = {
     **dict.fromkeys(fused.FUSED, _run_fused),
     **{
         f: _shortcut("mm", True, _run_matmul)

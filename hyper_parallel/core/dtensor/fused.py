@@ -22,7 +22,7 @@ from .planner import choose
 from .rules.indexing import embedding
 from .rules.matmul import product
 from .rules.neural import attention
-from .schema import describe, tensors_in, map_tensors, unwrap
+from .schema import describe, map_tensors, tensors_in, unwrap
 from .signature import Call, Chosen, Signature, broadcast_shape, labelled
 
 
@@ -50,7 +50,8 @@ def _matmul(call: Call) -> Signature | None:
 def _einsum(call: Call) -> Signature | None:
     equation, arrow, output = call.equation.replace(" ", "").partition("->")
     terms = equation.split(",")
-    if len(terms) != len(call.tensors):
+    # With one operand the result may be a view.
+    if not len(terms) == len(call.tensors) > 1:
         return None
 
     def expand(term: str, dots: int) -> list[Any]:

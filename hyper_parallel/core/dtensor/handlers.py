@@ -105,7 +105,13 @@ _SPECIAL: dict[str, Callable] = {
 }
 
 
+def _refuse_collective(op: Any, *_: Any, **__: Any) -> None:
+    raise NotImplementedError(f"{op} takes plain tensors; use redistribute, or pass to_local()")
+
+
 def special(operator: Operator) -> Callable | None:
+    if "c10d" in operator.op.namespace:
+        return functools.partial(_refuse_collective, operator.op)
     if operator.outs:
         return functools.partial(_write_out, operator, operator.functional())
     if torch.Tag.inplace_view in operator.op.tags and operator.name not in _SPECIAL:
@@ -115,15 +121,15 @@ def special(operator: Operator) -> Callable | None:
 
 
 def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """One call on the shards for the tensors that lie alike in every list; a plan for each other."""
+    """One call on the shards for the rows that lie alike, and a plan for each of the rest."""
     if operator.arguments[len(args) - 1].name == "scalars" and isinstance(args[-1], Tensor):
         packet = operator.op.overloadpacket
         return packet.ScalarList(*args[:-1], args[-1].tolist())
     lists = [arg for arg in args if isinstance(arg, list) and arg]
     columns = [column for column in lists if isinstance(column[0], Tensor)]
-    batch, others = [], []
-    for index, row in enumerate(zip(*columns, strict=True)):
-        (batch if _lie_alike(row) else others).append(index)
+    alike = list(map(_lie_alike, zip(*columns, strict=True)))
+    batch = [index for index, same in enumerate(alike) if same]
+    others = [index for index, same in enumerate(alike) if not same]
 
     def whole(value: Any) -> Any:
         return value.full_tensor() if isinstance(value, DTensor) else value
@@ -140,14 +146,8 @@ def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: A
     if batch:
         shards = rows(batch, local_of, whole)
         outputs = operator.op(*shards, **{name: whole(value) for name, value in kwargs.items()})
-        for name in operator.written:
-            after_write(
-                [
-                    args[operator.positions[name]][index]
-                    for index in batch
-                    if args[operator.positions[name]]
-                ]
-            )
+        written = [args[operator.positions[name]] for name in operator.written]
+        after_write([column[index] for column in written if column for index in batch])
         for index, output in zip(batch, outputs or (), strict=False):
             first = columns[0][index]
             if isinstance(first, DTensor):

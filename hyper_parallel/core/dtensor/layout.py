@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -69,7 +69,7 @@ class Grid:
         self.identity = (mesh.device_type, ranks.tolist())
         self.replicated = (REPLICATE,) * len(self.sizes)
         self.axes = []
-        here = tuple(mesh.get_coordinate() or ())
+        here: Any = tuple(mesh.get_coordinate() or ())
         for axis, group in enumerate(groups):
             line = ranks[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()
             order = [dist.get_group_rank(group, rank) for rank in line]

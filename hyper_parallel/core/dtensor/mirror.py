@@ -6,6 +6,7 @@ is gathered again when it is next used. Refreshing at once instead would make th
 depend on when each rank's garbage collector frees the view.
 """
 
+import functools
 import weakref
 
 import torch
@@ -14,8 +15,14 @@ from torch import Tensor
 from .layout import Layout
 from .route import move
 
-# Empty in most programs, and then a write costs only this lookup.
-live_mirrors: set[weakref.ref["Mirror"]] = set()
+# By the id of the storage that they copy. Empty in most programs, and then writes skip all this.
+live_mirrors: dict[int, set[weakref.ref["Mirror"]]] = {}
+
+
+def _drop(key: int, reference: weakref.ref["Mirror"]) -> None:
+    live_mirrors[key].discard(reference)
+    if not live_mirrors[key]:
+        del live_mirrors[key]
 
 
 def write_back(local: Tensor, layout: Layout, copy: Tensor, copy_layout: Layout) -> None:
@@ -39,7 +46,8 @@ class Mirror:
         self.copy, self.copy_layout = copy, copy_layout
         self.storage = local.untyped_storage()
         self.stale = False
-        live_mirrors.add(weakref.ref(self, live_mirrors.discard))
+        reference = weakref.ref(self, functools.partial(_drop, id(self.storage)))
+        live_mirrors.setdefault(id(self.storage), set()).add(reference)
 
     def refresh(self) -> None:
         if self.parent is not None:
@@ -52,10 +60,9 @@ class Mirror:
 
 
 def _mark_stale(local: Tensor, writer: Mirror | None) -> None:
-    storage = local.untyped_storage()
-    for reference in list(live_mirrors):
+    for reference in list(live_mirrors.get(id(local.untyped_storage()), ())):
         mirror = reference()
-        if mirror is not None and mirror is not writer and mirror.storage is storage:
+        if mirror is not None and mirror is not writer:
             mirror.stale = True
 
 

@@ -1,7 +1,7 @@
 """One operator on one set of layouts: what to move, what to run, and how the results lie."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,7 +78,7 @@ class Plan:
         # Without a rule, shapes may depend on the values, as those of `nonzero` do.
         self.shapes_vary = signature is None and bool(grid.axes)
         self.signature = signature = signature or Signature([])
-        written = [*signature.writes]
+        written: list = [*signature.writes]
         for name in operator.written:
             written += _listed(call.get(name))
         self.written = [index for index, t in enumerate(call.tensors) if t in written]
@@ -148,7 +148,7 @@ class Plan:
                 stride = dense_stride(
                     shape, order_like(self.tensors, len(shape)) if keeps else None
                 )
-            start = output.storage_offset() if is_global else 0
+            start = int(output.storage_offset()) if is_global else 0
             layouts.append(self.grid.layout(self.choice.placements(index), shape, stride, start))
         return layouts
 

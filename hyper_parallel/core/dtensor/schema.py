@@ -12,7 +12,7 @@ from .dtensor import DTensor
 from .layout import Grid
 from .signature import Call, Operand
 
-_NUMBERS = frozenset((float, int, bool, complex))
+_NUMBERS = frozenset((float, int, complex))
 
 
 class Operator:

@@ -8,7 +8,7 @@ operator run on whole tensors.
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -110,14 +110,15 @@ class Signature:
 
 
 Rule = Callable[[Call], Signature | Callable | None]
+_Rule = TypeVar("_Rule", bound=Rule)
 Labels = Sequence[Hashable]
 
 # By the operator's name, which covers its overloads and its in-place and out= forms.
 rules: dict[str, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(names: str) -> Callable[[_Rule], _Rule]:
+    def register(function: _Rule) -> _Rule:
         rules.update(dict.fromkeys(names.split(), function))
         return function
 

@@ -75,7 +75,8 @@ def _loss(
     samples, terms = _per_sample(layout, dim, REPLICATE), _per_sample(layout, dim, SUM)
     if target.shape != samples.shape:
         raise ValueError(
-            f"scores of shape {list(layout.shape)} need a target of shape {list(samples.shape)}, not {list(target.shape)}"
+            f"scores of shape {list(layout.shape)} need a target of shape {list(samples.shape)}, "
+            f"not {list(target.shape)}"
         )
     target = _joined(target, layout).redistribute(layout.mesh, samples.placements)
     ignored = target == ignore_index
@@ -124,7 +125,7 @@ def _handler(sharded: Callable[..., Tensor | None]) -> functions.Handler:
     return handler
 
 
-_HANDLERS = {
+_HANDLERS: dict[Any, functions.Handler] = {
     functional.cross_entropy: _handler(functools.partial(_loss, True)),
     functional.nll_loss: _handler(functools.partial(_loss, False)),
     **dict.fromkeys(

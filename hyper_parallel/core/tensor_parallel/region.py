@@ -101,7 +101,7 @@ class Region:
             [dim] = target.cuts
             if target.shape[dim] % self.grid.sizes[0]:
                 self._uneven_dims.add(dim)
-        if source is target and to_plain != isinstance(tensor, DTensor) and not source.is_partial:
+        if source is target and to_plain != isinstance(tensor, DTensor):
             return tensor
         return cross(tensor, source, target, to_plain=to_plain)
 

@@ -94,8 +94,8 @@ class _MatrixStyle(ParallelStyle):
     def check(self, module: nn.Module, path: str) -> None:
         if not isinstance(module, (nn.Linear, nn.Embedding)):
             raise NotImplementedError(
-                f"{type(self).__name__} takes nn.Linear and nn.Embedding, but {path or 'the module'} "
-                f"is a {type(module).__name__}; name the layers inside it in the plan"
+                f"{type(self).__name__} takes nn.Linear and nn.Embedding, but {path!r} is a "
+                f"{type(module).__name__}; name the layers inside it in the plan"
             )
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -120,8 +120,8 @@ class _MatrixStyle(ParallelStyle):
         if not isinstance(weight, DTensor) or weight._layout.placements != (self._linear_weight,):
             raise RuntimeError(
                 f"{type(self).__name__} needs a weight placed as {self._linear_weight} on its own "
-                f"mesh, not {getattr(weight, 'placements', 'a plain tensor')}; call the module that "
-                "fully_shard was applied to, or replace the weight with a DTensor like the old one"
+                f"mesh, not {getattr(weight, 'placements', 'a plain tensor')}; call the module "
+                "that fully_shard was applied to, or give it a DTensor like the old weight"
             )
         local, placement = self._multiply(region, module, input, weight)
         source = layout_of(region.grid, placement, (*local.shape[:-1], weight._layout.shape[0]))
@@ -149,7 +149,7 @@ class ColwiseParallel(_MatrixStyle):
 
 
 class RowwiseParallel(_MatrixStyle):
-    """Each rank makes a term of the output from some of the input features, or of the vocabulary."""
+    """Each rank makes a term of the output from part of the input or of the vocabulary."""
 
     _defaults = (_LAST, REPLICATE)
     _linear_weight = Shard(1)

@@ -97,6 +97,8 @@ def test_other_misuse(world):
         (lambda: DTensor.from_local(x, mesh), TypeError, "plain tensor"),
         (lambda: zeros(-1, device_mesh=mesh), ValueError, "negative"),
         (lambda: setattr(x, "data", whole), TypeError, "must be a DTensor"),
+        (lambda: distribute_tensor(whole.clone().requires_grad_() * 2, mesh), RuntimeError, "leaf"),
+        (lambda: torch.distributed.all_reduce(x), NotImplementedError, "to_local"),
         (x.redistribute, ValueError, "needs placements"),
         (x.numpy, TypeError, "full_tensor"),
         (x.redistribute(mesh, [Replicate()]).to_sparse, NotImplementedError, "full_tensor"),

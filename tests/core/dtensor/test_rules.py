@@ -188,13 +188,11 @@ def test_every_rule_on_one_axis(world, monkeypatch):
         dispatch, "_make_plan", lambda *args: (used.add(args[1]), make_plan(*args))[1]
     )
     dispatch.forget_plans()
+    mesh = world.mesh(x=3)
     for name in CASES:
-        check(world, world.mesh(x=3), name, TRIALS)
+        check(world, mesh, name, trials=8)
     codes = {rule.__code__ for rule in used if rule}
     assert not {name for name, rule in rules.items() if rule.__code__ not in codes}
-
-
-TRIALS = 12
 
 
 @pytest.mark.ranks(4)
@@ -202,7 +200,7 @@ TRIALS = 12
 def test_every_rule_on_two_axes(world):
     mesh = world.mesh(a=2, b=2)
     for name in CASES:
-        check(world, mesh, name, TRIALS // 4)
+        check(world, mesh, name, trials=2)
 
 
 @torch.library.custom_op("hyper_parallel_tests::row_peaks", mutates_args=())

@@ -133,3 +133,30 @@ def test_a_write_to_a_saved_tensor_is_noticed(world):
             saved.mul_(2)
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 loss.backward()
+
+
+def test_leaves_do_not_share_a_gradient(world):
+    mesh, whole = world.mesh(x=3), values(world, 5, 4)
+    for reduce in (lambda local: local.sum(), lambda local: (local * 1).sum()):
+        a, b, c = (place(whole.clone().requires_grad_(), mesh, S0) for _ in range(3))
+        for _ in range(2):
+            reduce(a.to_local() + b.to_local() + c.redistribute(mesh, [S0]).to_local()).backward()
+        for leaf in (a, b, c):
+            assert_whole(leaf.grad, torch.full_like(whole, 2))
+    given = torch.ones_like(a.to_local())
+    a.grad = None
+    a.to_local().backward(given)
+    a.grad.zero_()
+    assert given.all()
+
+
+def test_a_second_call_does_what_the_first_did(world):
+    whole = values(world, 5, 4)
+    x = place(whole, world.mesh(x=3), S0)
+    for _ in range(2):
+        assert torch.zeros_like(x, requires_grad=True).requires_grad
+        assert not torch.zeros_like(x).requires_grad
+        for inplace in (False, True):
+            copy = x.clone()
+            assert (torch.nn.functional.relu(copy, inplace) is copy) == inplace
+            assert_whole(copy, whole.relu() if inplace else whole)

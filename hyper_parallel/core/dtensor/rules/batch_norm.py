@@ -53,10 +53,14 @@ def _backward(grad: Tensor, x: Tensor, weight: Any, *state: Any) -> tuple[Tensor
     )
 
 
-@rule("native_batch_norm native_batch_norm_backward")
+@rule("""
+    native_batch_norm native_batch_norm_backward cudnn_batch_norm miopen_batch_norm
+    batch_norm_update_stats batch_norm_gather_stats batch_norm_gather_stats_with_counts
+""")
 def _batch_norm(call: Call) -> Signature | Callable:
     backward = call.name.endswith("backward")
-    if call.input.layout.cuts and call.input.layout.numel:
+    if call.name.startswith("native") and call.input.layout.cuts and call.input.layout.numel:
         return _backward if backward else _forward
-    updates = not backward and call.training
+    # The running statistics are written, though the schemas do not say so.
+    updates = not backward and call.get("training", True)
     return Signature([], writes=[call.running_mean, call.running_var] if updates else [])

@@ -1,6 +1,6 @@
 """Products, and linear algebra on batches of matrices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..placements import SUM
@@ -22,7 +22,7 @@ _EQUATIONS = {
 
 
 def product(
-    call: Call, factors: dict[Operand, Sequence[Any]], output: Sequence[Any], bias: Any = None
+    call: Call, factors: Mapping[Operand, Sequence[Any]], output: Sequence[Any], bias: Any = None
 ) -> Signature:
     """`bias` plus a sum of products."""
     inputs = dict(factors)

@@ -12,7 +12,7 @@ def _convolution(call: Call) -> Signature:
     """Windows cross the cuts of a spatial dim, so only samples and output channels are sharded."""
     made = "channels" if call.groups == 1 else None
     weight, output = [None, made] if call.transposed else [made], ["batch", made]
-    inputs = {call.input: ["batch"], call.weight: weight, call.get("bias"): [made]}
+    inputs: dict = {call.input: ["batch"], call.weight: weight, call.get("bias"): [made]}
     if call.name == "convolution":
         return labelled(call, inputs, [output], keeps_order=True)
     inputs[call.grad_output] = output

@@ -35,7 +35,7 @@ def _by_elements_before(shape: Sequence[int]) -> dict[tuple[int, bool], int]:
     }
 
 
-@rule("view _unsafe_view view_copy _reshape_alias _reshape_copy")
+@rule("view _unsafe_view view_copy _reshape_copy")
 def _reshape(call: Call) -> Signature | None:
     """A dim stays sharded as the dim that starts at the same element, if the cuts coincide."""
     tensor = call.self
@@ -49,20 +49,16 @@ def _reshape(call: Call) -> Signature | None:
         return _view(call, labels, labels, local_arguments=local_size("size"))
     if -1 in size:
         size[size.index(-1)] = tensor.layout.numel // abs(math.prod(size))
-    inputs, output, scaled = [None] * tensor.ndim, [None] * len(size), {}
+    inputs: list[Any] = [None] * tensor.ndim
+    output: list[Any] = [None] * len(size)
+    scaled = {}
     targets = _by_elements_before(size)
     for dim, length in enumerate(tensor.shape):
         target = targets.get((math.prod(tensor.shape[:dim]), length == 1))
         if target is not None and output[target] is None and dim in tensor.layout.cuts:
             inputs[dim] = output[target] = dim
             scaled[dim] = (size[target], length)
-
-    def kernel(op: Callable, chosen: Chosen) -> Callable:
-        return (lambda local, size, stride: local.view(size)) if "stride" in call.arguments else op
-
-    return _view(
-        call, inputs, output, scaled=scaled, local_arguments=local_size("size"), kernel=kernel
-    )
+    return _view(call, inputs, output, scaled=scaled, local_arguments=local_size("size"))
 
 
 @rule("t t_copy transpose transpose_copy permute permute_copy")
