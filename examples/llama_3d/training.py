@@ -5,11 +5,27 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
-import hyper_parallel as hp
 from examples.llama_3d.model import VOCABULARY, Block, next_token_loss
+from hyper_parallel import (
+    ChainedOptimizer,
+    ColwiseParallel,
+    Muon,
+    PipelineStage,
+    PrepareModuleInput,
+    Replicate,
+    RowwiseParallel,
+    SequenceParallel,
+    Shard,
+    SwapOptimizerConfig,
+    clip_grad_norm_,
+    fully_shard,
+    parallelize_module,
+    split_layers,
+    swap_optimizer,
+)
 
 MAX_NORM = 0.25
-SEQUENCE, WHOLE = hp.Shard(1), hp.Replicate()
+SEQUENCE, WHOLE = Shard(1), Replicate()
 # Flat keys, such as "param_groups.head.weight.lr", do not collide between pipeline ranks.
 BY_NAME = StateDictOptions(flatten_optimizer_state_dict=True)
 
@@ -19,19 +35,19 @@ def tensor_parallel_plan(layer):
     scatter = {"output_layouts": SEQUENCE, "use_local_output": False}
     gather = {"input_layouts": SEQUENCE, "desired_input_layouts": WHOLE}
     return {
-        nn.Embedding: hp.RowwiseParallel(input_layouts=WHOLE, **scatter),
+        nn.Embedding: RowwiseParallel(input_layouts=WHOLE, **scatter),
         Block: {
-            "*_norm": hp.SequenceParallel(),
-            "attention": hp.PrepareModuleInput(**gather),
-            "attention.w[qkv]": hp.ColwiseParallel(),
-            "attention.wo": hp.RowwiseParallel(**scatter),
-            "mlp": hp.PrepareModuleInput(**gather),
-            "mlp.gate": hp.ColwiseParallel(),
-            "mlp.up": hp.ColwiseParallel(),
-            "mlp.down": hp.RowwiseParallel(**scatter),
+            "*_norm": SequenceParallel(),
+            "attention": PrepareModuleInput(**gather),
+            "attention.w[qkv]": ColwiseParallel(),
+            "attention.wo": RowwiseParallel(**scatter),
+            "mlp": PrepareModuleInput(**gather),
+            "mlp.gate": ColwiseParallel(),
+            "mlp.up": ColwiseParallel(),
+            "mlp.down": RowwiseParallel(**scatter),
         },
-        nn.RMSNorm: hp.SequenceParallel(),
-        nn.Linear: hp.ColwiseParallel(input_layouts=SEQUENCE, output_layouts=WHOLE),
+        nn.RMSNorm: SequenceParallel(),
+        nn.Linear: ColwiseParallel(input_layouts=SEQUENCE, output_layouts=WHOLE),
     }[type(layer)]
 
 
@@ -50,18 +66,18 @@ class ParallelTrainer:
     def __init__(self, model, mesh, schedule_class, stages_per_rank, microbatches):
         self.pp_group, self.dp_mesh = mesh.get_group("pp"), mesh[mesh.mesh_dim_names[1:-1]]
         count = mesh["pp"].size() * stages_per_rank
-        parts = hp.split_layers(model.layers(), count, model=model)
+        parts = split_layers(model.layers(), count, model=model)
         stages = []
         for index in schedule_class.stage_indices(mesh.get_local_rank("pp"), len(mesh.mesh), count):
             for layer in parts[index]:
-                hp.parallelize_module(layer, mesh["tp"], tensor_parallel_plan(layer))
-                hp.fully_shard(layer, mesh=self.dp_mesh)
-            stages.append(hp.PipelineStage(parts[index], index, count, group=self.pp_group))
+                parallelize_module(layer, mesh["tp"], tensor_parallel_plan(layer))
+                fully_shard(layer, mesh=self.dp_mesh)
+            stages.append(PipelineStage(parts[index], index, count, group=self.pp_group))
         self.schedule = schedule_class(stages, microbatches, next_token_loss)
         self.model = self.schedule.module
-        swap = hp.SwapOptimizerConfig(swap_times=2, min_numel=0)
-        self.optimizer = hp.ChainedOptimizer(
-            hp.swap_optimizer(optimizer, swap) for optimizer in make_optimizers(self.model, hp.Muon)
+        swap = SwapOptimizerConfig(swap_times=2, min_numel=0)
+        self.optimizer = ChainedOptimizer(
+            swap_optimizer(optimizer, swap) for optimizer in make_optimizers(self.model, Muon)
         )
 
     def step(self, tokens):
@@ -70,7 +86,7 @@ class ParallelTrainer:
         own = shares[tuple(self.dp_mesh.get_coordinate())]
         self.optimizer.zero_grad()
         self.schedule.step(own[:, :-1], target=own[:, 1:], return_outputs=False)
-        norm = hp.clip_grad_norm_(self.model, MAX_NORM, pp_group=self.pp_group)
+        norm = clip_grad_norm_(self.model, MAX_NORM, pp_group=self.pp_group)
         self.optimizer.step()
         return norm
 
@@ -92,7 +108,7 @@ class PlainTrainer:
 
     def __init__(self, model):
         self.model = model
-        self.optimizer = hp.ChainedOptimizer(make_optimizers(model, torch.optim.Muon))
+        self.optimizer = ChainedOptimizer(make_optimizers(model, torch.optim.Muon))
 
     def step(self, tokens):
         self.optimizer.zero_grad()

@@ -16,7 +16,7 @@ class Claim(NamedTuple):
     """Must be the same on all ranks."""
     stages: list[int]
     has_loss: bool
-    keywords: Keywords
+    keywords: list[Keywords]
     ties: set[str]
 
 

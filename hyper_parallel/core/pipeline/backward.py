@@ -62,9 +62,10 @@ class Exit(NamedTuple):
     is_private: bool  # it leads to one weight, which nothing else leads to
 
 
-def whole_backward(seeds: Sequence[Seed]) -> None:
+def backward_from(seeds: Sequence[Seed], **options: Any) -> None:
     if seeds:
-        run_backward(*zip(*seeds, strict=True))
+        edges, gradients = zip(*seeds, strict=True)
+        run_backward(edges, gradients, **options)
 
 
 def separate_gradients(weights: Iterable[Tensor]) -> None:
@@ -84,15 +85,15 @@ def separate_gradients(weights: Iterable[Tensor]) -> None:
 def input_half(seeds: list[Seed], entrance: Node | None, anchor: Tensor) -> Callable[[], None]:
     """Run backward as far as `entrance` needs, and return the function that runs the rest."""
     if entrance is None:
-        return partial(whole_backward, seeds)
+        return partial(backward_from, seeds)
     graph = Graph([edge.node for edge, _ in seeds], entrance)
     if any(type(node).__name__ in UNSPLITTABLE for node in graph.path):
-        whole_backward(seeds)
+        backward_from(seeds)
         return lambda: None
     weight_half = WeightHalf([seed for seed in seeds if seed[0].node not in graph.path])
     if on_path := [seed for seed in seeds if seed[0].node in graph.path]:
         hooks = [weight_half.watch(fork, exits) for fork, exits in graph.forks().items()]
-        run_backward(*zip(*on_path, strict=True), keep_graph=True, inputs=(anchor,))
+        backward_from(on_path, keep_graph=True, inputs=(anchor,))
         for hook in hooks:
             hook.remove()
     return partial(weight_half.run, anchor)
@@ -160,7 +161,7 @@ class WeightHalf:
             trigger = torch.empty((), requires_grad=True)
             trigger.register_hook(self._call_forks)
             run_backward((trigger,), (anchor,), inputs=(trigger, *wanted), accumulate=False)
-        whole_backward(self.seeds)
+        backward_from(self.seeds)
 
     def _call_forks(self, _: Tensor) -> None:
         while self.reached:
@@ -168,7 +169,7 @@ class WeightHalf:
             seeds = _seeds(exits, fork(*grads))
             is_large = any(grad.numel() > BATCHED_NUMEL for _, grad in seeds)
             if is_large and all(leaving.is_private for leaving in exits):
-                whole_backward(seeds)  # at once, so that one layer's gradients are live at a time
+                backward_from(seeds)  # at once, so that one layer's gradients are live at a time
             else:
                 self.seeds += seeds
             del seeds

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.core._torch import root_mesh
 from hyper_parallel.core.pipeline.packet import Blank, Layout, Packet, Refusal, describe
 
-HEADER_BYTES, LENGTH_BYTES = 256, 4
+HEADER_BYTES, LENGTH_BYTES = 512, 4
 
 
 class Port:

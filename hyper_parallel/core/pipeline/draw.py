@@ -36,7 +36,7 @@ def to_svg(plan: Plan, title: str = "") -> str:
         f'<text x="4" y="15" font-size="13" font-weight="bold">{escape(title)}</text>',
     ]
     for column, (kind, label) in enumerate(LEGEND.items()):
-        x = MARGIN + 100 * column
+        x: float = MARGIN + 100 * column
         parts.append(
             f'<rect x="{x}" y="24" width="12" height="12" fill="hsl({HUES[kind]},60%,75%)"/>'
             f'<text x="{x + 16}" y="34">{label}</text>'

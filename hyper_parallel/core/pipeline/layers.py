@@ -5,7 +5,7 @@ The labels sit on modules, not on parameters, because sharding replaces paramete
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -49,29 +49,23 @@ def call_arguments(output: Any) -> tuple[Any, ...]:
 
 
 class Keywords:
-    """The keyword arguments that some of these modules' `forward` take."""
+    """The keyword arguments that a module's `forward` takes."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        parameters = [p for module in modules for p in signature(module).parameters.values()]
+    def __init__(self, module: nn.Module) -> None:
+        parameters = inspect.signature(module.forward).parameters.values()
         self.names = {p.name for p in parameters}
+        self.positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def __contains__(self, name: str) -> bool:
         return self.takes_any or name in self.names
 
-    def select(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in kwargs.items() if name in self} if kwargs else kwargs
-
-
-def signature(module: nn.Module) -> inspect.Signature:
-    """The signature of `forward`, seen through wrappers that only pass their arguments on."""
-    found = inspect.signature(module.forward)
-    kinds = [p.kind for p in found.parameters.values()]
-    children = list(module.children())
-    if kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]:
-        if len(children) == 1 and not isinstance(module, Layers):
-            return signature(children[0])
-    return found
+    def select(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Those of `kwargs` that it takes, and that `args` have not filled."""
+        if not kwargs:
+            return kwargs
+        filled = self.positional[: len(args)]
+        return {k: value for k, value in kwargs.items() if k in self and k not in filled}
 
 
 class Layers(nn.Module):
@@ -82,7 +76,7 @@ class Layers(nn.Module):
 
     def __init__(self, layers: Mapping[str, nn.Module]) -> None:
         super().__init__()
-        self._calls = [(layer, Keywords([layer])) for layer in layers.values()]
+        self._calls = [(layer, Keywords(layer)) for layer in layers.values()]
         for fallback, layer in layers.items():
             for name in getattr(layer, NAMES, [fallback]):
                 self._register(name, layer)
@@ -102,7 +96,7 @@ class Layers(nn.Module):
         parent.add_module(last, layer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output: Any = args
         for layer, keywords in self._calls:
-            output = layer(*call_arguments(output), **keywords.select(kwargs))
+            output = layer(*args, **keywords.select(args, kwargs))
+            args = call_arguments(output)
         return output

@@ -8,8 +8,6 @@ from hyper_parallel.core.pipeline.channel import Port, Receiver, Sender
 from hyper_parallel.core.pipeline.packet import Packet, Refusal
 from hyper_parallel.core.pipeline.program import Move, Program, Transfer, posting_order
 
-PREFETCH = 2  # receives that may be posted before their place in the program
-
 
 class Mailroom:
     """`breaks` are the microbatches at which this rank's own inputs change shape."""
@@ -19,7 +17,7 @@ class Mailroom:
     ) -> None:
         self.home, self.port, self.breaks = home, port, breaks
         self._unposted = deque(posting_order(program))
-        self._prefetched = 0
+        self._is_ahead = False
         self._ready: dict[Message, Packet | Refusal] = {}
         self._senders: dict[tuple[int, int], Sender] = {}
         self._receivers: dict[tuple[int, int], Receiver] = {}
@@ -37,15 +35,13 @@ class Mailroom:
         if move is Move.RETIRE:
             self._senders[message[:2]].retire(message.microbatch)
             return
-        if self._prefetched:
-            self._prefetched -= 1
-        else:
+        if not self._is_ahead:
             self._post_next()
-        # Posting early overlaps the transfer with compute. It keeps the order and never blocks,
-        # so the verifier's proof still holds.
-        while self._prefetched < PREFETCH and self._can_prefetch():
+        # Posting the next receive now overlaps it with compute. This keeps the order and never
+        # blocks, so the verifier's proof still holds.
+        self._is_ahead = self._can_prefetch()
+        if self._is_ahead:
             self._post_next()
-            self._prefetched += 1
 
     def _can_prefetch(self) -> bool:
         if not self._unposted:

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
-from hyper_parallel.core._torch import tree_map
 from hyper_parallel.core.pipeline.actions import Action, B, F, Message, W
 from hyper_parallel.core.pipeline.backward import (
     Entrance,
     Seed,
+    backward_from,
     input_half,
     separate_gradients,
-    whole_backward,
 )
 from hyper_parallel.core.pipeline.layers import call_arguments
 from hyper_parallel.core.pipeline.mailroom import Mailroom
+from hyper_parallel.core.pipeline.microbatch import map_leaves
 from hyper_parallel.core.pipeline.packet import Packet, Refusal, flatten, unflatten
 from hyper_parallel.core.pipeline.program import Program
 from hyper_parallel.core.pipeline.stage import PipelineStage
@@ -66,7 +66,7 @@ class Step:
     def run(self, program: Program, on_finish: Callable[[int], None]) -> None:
         """`on_finish(stage)` is called once a stage's last action is done and its result sent."""
         last = {entry.stage: entry for entry in program if isinstance(entry, Action)}
-        finished = []
+        finished: list[int] = []
         for entry in program:
             if not isinstance(entry, Action):
                 self.mail.transfer(entry)
@@ -77,7 +77,7 @@ class Step:
                 self._compute(entry)
             except Exception as error:
                 note = f"in pipeline stage {entry.stage}, microbatch {entry.microbatch}"
-                error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+                vars(error).setdefault("__notes__", []).append(note)  # add_note, before 3.11 too
                 raise
             if entry is last[entry.stage]:
                 finished.append(entry.stage)
@@ -125,7 +125,7 @@ class Step:
                 for position, tensor in zip(differentiable, attached, strict=True):
                     leaves[position] = tensor
             args = unflatten(leaves, skeleton)
-        output = stage.submod(*args, **stage.keywords.select(self.batch.kwargs[microbatch]))
+        output = stage.submod(*args, **stage.keywords.select(args, self.batch.kwargs[microbatch]))
 
         if stage.is_last:
             leaves, skeleton = self._finish(output, microbatch), None
@@ -144,8 +144,7 @@ class Step:
     def _finish(self, output: Any, microbatch: int) -> list[Any]:
         """Record the last stage's output and loss, and return what backward starts from."""
         if self.keeps_outputs:
-            is_tensor = isinstance(output, Tensor)
-            self.outputs[microbatch] = output.detach() if is_tensor else tree_map(_detach, output)
+            self.outputs[microbatch] = map_leaves(_detach, output)
         if self.loss_fn is None:
             return []
         loss = self.loss_fn(output, self.batch.targets[microbatch])
@@ -173,7 +172,7 @@ class Step:
             if grad is not None
         ]
         if is_whole:
-            whole_backward(seeds)
+            backward_from(seeds)
         else:
             self._weight_halves[index, microbatch] = input_half(seeds, tape.entrance, self._anchor)
         # Autograd may have made the same memory a weight's `.grad`, which is added to in place.

@@ -1,6 +1,7 @@
 """The schedules that users step."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ from hyper_parallel.core.pipeline import draw, planners
 from hyper_parallel.core.pipeline.actions import F, Plan, Planner, ScheduleError, stage_ranks
 from hyper_parallel.core.pipeline.agreement import Claim, check_placement, gather_claims
 from hyper_parallel.core.pipeline.channel import Port
-from hyper_parallel.core.pipeline.layers import Keywords, Layers, signature, tied_weights
+from hyper_parallel.core.pipeline.layers import Keywords, Layers, tied_weights
 from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import Splitter, merge
 from hyper_parallel.core.pipeline.packet import Refusal, is_dtensor
@@ -69,7 +70,7 @@ class PipelineSchedule:
             settings,
             stages=[s.stage_index for s in self.stages],
             has_loss=loss_fn is not None,
-            keywords=Keywords(layers.values()),
+            keywords=[Keywords(layer) for layer in layers.values()],
             ties={key for key, _ in tied_weights(self.module)},
         )
         self._claims = gather_claims(own, first.group, ranks)
@@ -183,12 +184,12 @@ class PipelineSchedule:
         if trains and not torch.is_grad_enabled():
             raise ValueError("step() needs gradients, but they are disabled; use eval() instead")
         for name in kwargs:
-            if not any(name in claim.keywords for claim in self._claims):
+            if not any(name in taken for claim in self._claims for taken in claim.keywords):
                 raise ValueError(f"no layer of any stage takes the keyword argument {name!r}")
         if self.stages[0].is_first and not args:
             layer = next(iter(self.stages[0].layers.values()))
             try:
-                signature(layer).bind(**Keywords([layer]).select(kwargs))
+                inspect.signature(layer.forward).bind(**Keywords(layer).select(args, kwargs))
             except TypeError as error:
                 raise ValueError(f"the first stage needs the batch's inputs: {error}") from None
         if self.stages[-1].is_last:

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from hyper_parallel.core.pipeline.layers import label_layers
 
 
 def split_layers(
-    layers: Iterable[nn.Module] | Mapping[str, nn.Module],
+    layers: Iterable[nn.Module] | Mapping[str, nn.Module] | nn.ModuleDict,
     num_stages: int,
     costs: Iterable[float] | None = None,
     *,
@@ -24,7 +25,7 @@ def split_layers(
     """
     if isinstance(layers, Mapping):
         layers = nn.ModuleDict(layers)
-    modules = list(layers.values() if isinstance(layers, nn.ModuleDict) else layers)
+    modules: list[Any] = list(layers.values() if isinstance(layers, nn.ModuleDict) else layers)
     for position, module in enumerate(modules):
         if not isinstance(module, nn.Module):
             raise TypeError(f"layers[{position}] is a {type(module).__name__}, not an nn.Module")

@@ -49,7 +49,7 @@ class PipelineStage:
         self.layers = _as_layers([submodule] if is_single else submodule, stage_index)
         self.inner_depth = len(self.layers)
         self.submod = next(iter(self.layers.values())) if is_single else Layers(self.layers)
-        self.keywords = Keywords(self.layers.values())
+        self.keywords = Keywords(self.submod)
 
         self.device = None if device is None else torch.device(device)
         self.mesh = mesh

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +59,7 @@ class TiedWeights:
     def _sum(self, key: str) -> None:
         copies = self.copies[key]
         own = [weight.grad for weight in copies if weight.grad is not None]
+        own = [grad.to_dense() if grad.is_sparse else grad for grad in own]
         grads = self._exchange(key, own, sources=self.holders[key])
         for weight in copies if grads else ():
             parts = [_placed_like(weight, grad, key) for grad in grads]
@@ -78,7 +79,7 @@ class TiedWeights:
             else:
                 receiver = Receiver(self.port, source)
                 receiver.post(0)
-                tensors += receiver.take(0)[0]
+                tensors += cast(Packet, receiver.take(0)).leaves
         return tensors
 
 

@@ -1,5 +1,7 @@
 """What may go into, between and out of the stages."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch import nn
@@ -48,7 +50,7 @@ def test_tuples_of_every_sort_of_tensor(world, kind):
 @whole_and_split
 def test_nested_activations_and_constants(world, kind):
     def start(linear, x):
-        return {"h": [linear(x), None], "scale": 0.5}, x.shape
+        return {"h": [linear(x), None], "scale": 0.5, "note": "long " * 200}, x.shape
 
     def middle(linear, state, shape):
         return {**state, "h": [linear(state["h"][0]), None]}, shape
@@ -166,6 +168,24 @@ def test_inference_along_another_dim(world, function, spec):
     x, _ = data(world, 1, 5)
     output = Schedule1F1B(stage, 3, args_chunk_spec=[1], output_merge_spec=spec).step(x)
     torch.testing.assert_close(output, function(x.tanh()) if world.rank else None)
+
+
+def test_a_dataclass_output_and_keywords_that_broadcast_or_are_already_filled(world):
+    @dataclass(frozen=True)
+    class Output:
+        y: torch.Tensor
+        rows: int
+
+    class Shift(nn.Module):
+        def forward(self, x, shift):
+            return Output(x + shift, len(x)) if world.rank else x * shift
+
+    x, shifts = data(world, 5)
+    stage = PipelineStage([Shift()], world.rank, 2, world.device)
+    output = Schedule1F1B(stage, 2).eval(x=x, shift=shifts[:1])
+    if world.rank:
+        torch.testing.assert_close(output.y, x * shifts[0] + shifts[0])
+        assert output.rows == [3, 2]
 
 
 def test_a_schedule_simulates_and_draws_itself(world):

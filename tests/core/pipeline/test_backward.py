@@ -113,6 +113,11 @@ def test_reentrant_checkpointing_runs_whole_in_the_input_half():
     assert check([lambda linear, x: checkpoint(linear, x, use_reentrant=True)])
 
 
+@pytest.mark.parametrize("weight_size", [0], indirect=True)
+def test_a_compiled_layer_runs_whole_in_the_input_half():
+    assert check([torch.compile(LAYERS["plain"], backend="aot_eager")])
+
+
 def test_each_half_does_half_the_matmuls():
     model = nn.Sequential(*blocks(3), Apply(LAYERS["weight used twice"]))
     arguments, _ = forward(model, torch.randn(4, WIDTH))

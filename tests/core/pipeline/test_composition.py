@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed import fsdp
 from torch.nn.functional import mse_loss
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import (
     ColwiseParallel,
@@ -20,6 +22,7 @@ from hyper_parallel import (
 from hyper_parallel.testing import CommMode
 from tests.core.pipeline.helpers import (
     WIDTH,
+    Apply,
     Case,
     assert_same_gradients,
     blocks,
@@ -31,7 +34,7 @@ from tests.core.pipeline.helpers import (
 pytestmark = pytest.mark.ranks(4, sanitize=True)
 
 
-def sharded_case(world, kind, layers):
+def sharded_case(world, kind, layers, fully_shard=fully_shard):
     mesh = world.mesh(pp=2, dp=2)
 
     def shard(part):
@@ -70,6 +73,17 @@ def test_fully_shard_with_a_frozen_stage_eval_and_a_refused_step(world, kind):
     torch.testing.assert_close(case.schedule.eval(x), case.reference(x) if case.is_last else None)
     with pytest.raises(ValueError, match="needs target="):
         case.schedule.step(x)
+    data_parallel_step(world, case, mesh)
+    assert_same_gradients(case.reference, case.schedule.module)
+
+
+@pytest.mark.parametrize("shard", [fully_shard, fsdp.fully_shard], ids=["ours", "torch"])
+def test_sharding_with_checkpointing_under_a_split_backward(world, shard):
+    def recomputed(linear, x):
+        return checkpoint(lambda y: linear(linear(y).tanh()), x, use_reentrant=False)
+
+    layers = [Apply(recomputed) for _ in range(4)]
+    case, mesh = sharded_case(world, ScheduleZBVZeroBubble, layers, shard)
     data_parallel_step(world, case, mesh)
     assert_same_gradients(case.reference, case.schedule.module)
 

@@ -36,7 +36,7 @@ def test_ranks_that_disagree(world):
         (Schedule1F1B, pipeline.ScheduleGPipe)[world.rank](stage, 4)
     with pytest.raises(ScheduleError, match="disagree on num_stages"):
         Schedule1F1B(PipelineStage(Block(), world.rank, 2 + world.rank), 4)
-    with pytest.raises(ScheduleError, match="rank 1 holds the last stage, but .* no loss_fn"):
+    with pytest.raises(ScheduleError, match=r"rank 1 holds the last stage, but .* no loss_fn"):
         Schedule1F1B(stage, 4, None if world.rank else mse_loss)
     other = PipelineStage(Block(), world.rank, 2, group=torch.distributed.new_group())
     with pytest.raises(ScheduleError, match="the same group"):

@@ -75,6 +75,14 @@ def test_tied_weights_over_two_steps(world, kind):
         case.check_step(*data(world))
 
 
+@pytest.mark.ranks(2, sanitize=True)
+def test_a_sparse_embedding_tied_to_the_head(world):
+    embedding, head = nn.Embedding(WIDTH, WIDTH, sparse=True), nn.Linear(WIDTH, WIDTH)
+    head.weight = embedding.weight
+    tokens, (_, target) = torch.randint(WIDTH, (8,), device=world.device), data(world)
+    Case(world, pipeline.Schedule1F1B, [embedding, head]).check_step(tokens, target)
+
+
 @pytest.mark.ranks(3, sanitize=True)
 def test_tied_copies_start_and_stay_bit_identical(world):
     torch.manual_seed(world.rank)
@@ -109,7 +117,7 @@ def test_traffic_is_one_message_a_microbatch_and_only_between_ranks(world, kind)
         with CommMode() as comm:
             case.schedule.step(x, target=target)
         comm.assert_counts(send=crossings * (4 + 1), recv=crossings * (4 + 1))
-        comm.assert_bytes(send=crossings * (x.nbytes + 256), recv=crossings * (x.nbytes + 256))
+        comm.assert_bytes(send=crossings * (x.nbytes + 512), recv=crossings * (x.nbytes + 512))
 
 
 @pytest.mark.ranks(1)
