@@ -1,12 +1,12 @@
 """Bring partitions of state to one device in turn, through two staging buffers.
 
-    fetch stream    | 0 > A | 1 > B |       | 2 > A |
-    current stream          | update 0 |    | update 1 |
-    store stream                       | A > 0 |       | B > 1 |
+    fetch stream     | 0 to A | 1 to B   |          | 2 to A   |          | 3 to B
+    current stream            | update 0 | update 1 |          | update 2 |
+    store stream                         | A to 0   | B to 1   |          | A to 2
 
 Note [Staging buffers]
-A and B keep their storage objects but hold memory only during a step. The views into them are
-therefore made once, and a packed transfer costs the host nothing per tensor.
+A and B are the halves of one storage, which stays but holds memory only during a step. The views
+into them are therefore made once, and a packed transfer costs the host nothing per tensor.
 """
 
 from collections import defaultdict
@@ -35,6 +35,9 @@ class Staged(NamedTuple):
     transfers: list[Transfer]
 
 
+Visit = tuple[list[Transfer], list[Staged]]
+
+
 class Partition:
     """Pieces of state, packed into one block of pinned memory per dtype."""
 
@@ -61,7 +64,7 @@ class Partition:
             self._blocks.append((block, self.nbytes))
             self.nbytes += block.nbytes
 
-    def stage(self, buffer: Tensor) -> tuple[list[Transfer], list[Staged]]:
+    def stage(self, buffer: Tensor) -> Visit:
         """Lay this partition over a staging buffer: the packed transfers, and the pieces."""
         packed = [
             (block, buffer[offset : offset + block.nbytes].view(block.dtype))
@@ -90,49 +93,42 @@ class Pager:
         self._fence, self._packed = fence, packed
         self._fetch_stream = device.new_stream(target)
         self._store_stream = device.new_stream(target)
-        self._nbytes = max(partition.nbytes for partition in partitions)
-        self._buffers: dict[int, Tensor] = {}
-        self._layouts: dict[tuple[Partition, int], tuple[list[Transfer], list[Staged]]] = {}
+        self._shape = min(2, len(partitions)), max(partition.nbytes for partition in partitions)
+        self._buffers: Tensor | None = None
+        self._layouts: dict[tuple[Partition, int], Visit] = {}
 
     def run(self, active: Container[int], update: Callable[[list[Staged]], None]) -> None:
         """Call `update` on each partition's pieces of the parameters whose ids are `active`."""
         due = [p for p in self._partitions if any(i in active for i in p.param_ids)]
         if not due:
             return
+        if (buffers := self._buffers) is None:
+            buffers = torch.empty(self._shape, dtype=torch.uint8, device=self._device)
+            self._buffers = buffers
+        else:
+            buffers.untyped_storage().resize_(buffers.nbytes)
         try:
-            for side in range(min(2, len(due))):
-                self._allocate(side)
-            self._pipeline([self._visit(p, i % 2, active) for i, p in enumerate(due)], update)
+            visits = [self._visit(p, buffers, turn % 2, active) for turn, p in enumerate(due)]
+            self._pipeline(visits, update)
         except BaseException:
             device.synchronize(self._device)  # Copies may be under way in either direction.
             # The traceback holds views of the buffers, so they must stay readable.
-            self._buffers, self._layouts = {}, {}
+            self._buffers, self._layouts = None, {}
             raise
-        for buffer in self._buffers.values():
-            buffer.untyped_storage().resize_(0)
-
-    def _allocate(self, side: int) -> None:
-        if side in self._buffers:
-            self._buffers[side].untyped_storage().resize_(self._nbytes)
-        else:
-            self._buffers[side] = torch.empty(self._nbytes, dtype=torch.uint8, device=self._device)
+        buffers.untyped_storage().resize_(0)
 
     def _visit(
-        self, partition: Partition, side: int, active: Container[int]
-    ) -> tuple[list[Transfer], list[Staged]]:
+        self, partition: Partition, buffers: Tensor, side: int, active: Container[int]
+    ) -> Visit:
         if (partition, side) not in self._layouts:
-            self._layouts[partition, side] = partition.stage(self._buffers[side])
+            self._layouts[partition, side] = partition.stage(buffers[side])
         transfers, pieces = self._layouts[partition, side]
         pieces = [piece for piece in pieces if piece.param_id in active]
         if not self._packed:
             transfers = [transfer for piece in pieces for transfer in piece.transfers]
         return transfers, pieces
 
-    def _pipeline(
-        self,
-        visits: list[tuple[list[Transfer], list[Staged]]],
-        update: Callable[[list[Staged]], None],
-    ) -> None:
+    def _pipeline(self, visits: list[Visit], update: Callable[[list[Staged]], None]) -> None:
         current = device.current_stream(self._device)
         # Earlier work may still use the buffers' memory, and includes the last step's write-back.
         fetched = self._fetch(visits[0][0], after=device.record_event(self._device))

@@ -68,6 +68,8 @@ class MemoryOrder:
     def elements(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         """A flat range of `tensor`: a view if it `matches`, else a copy of the rows concerned."""
         rows = tensor.permute(self._dims)
+        if rows.is_contiguous():
+            return rows.view(-1)[start:stop]
         width = rows.numel() // len(rows)
         first = start // width
         flat = rows[first : -(-stop // width)].reshape(-1)

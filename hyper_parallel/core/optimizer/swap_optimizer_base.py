@@ -120,11 +120,8 @@ class SwapEngine:
         if value is None:
             return from_shard(param, torch.zeros_like(shard))
         value = local(placed_like(param, value))
-        if (value.device, value.dtype, value.stride()) != (
-            shard.device,
-            shard.dtype,
-            shard.stride(),
-        ):
+        wanted = shard.device, shard.dtype, shard.stride()
+        if (value.device, value.dtype, value.stride()) != wanted:
             value = torch.empty_like(shard).copy_(value)
         return from_shard(param, value)
 
