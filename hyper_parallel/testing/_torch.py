@@ -63,7 +63,7 @@ def passed_over_by_dynamo(function: Function) -> Function:
 def wrap_module_call(module: Any, wrap: Callable[..., Any], *first: Any) -> Callable[[], None]:
     """Run `module`, with its hooks, as `wrap(*first, call, ...)`, and return how to undo that.
 
-    This takes the slot of `Module.compile`, which Dynamo, `deepcopy` and `pickle` all ignore.
+    This takes the slot of `Module.compile`, which `deepcopy` and `pickle` leave out.
     """
     slots, slot = vars(module), "_compiled_call_impl"
     before = slots.get(slot)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from hyper_parallel.testing import _torch
@@ -42,6 +43,8 @@ _trails: "weakref.WeakKeyDictionary[nn.Module, Trails]" = weakref.WeakKeyDiction
 def _marked_call(
     trails: Trails, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return call(*args, **kwargs)
     marks = trails.marks
     _, outer, outer_backward = marks[-1]
     marks.append((_torch.next_node_number(), name, _torch.current_backward_id()))

@@ -35,7 +35,7 @@ def compare_activations(
     if not any(verdicts.values()):
         raise ValueError(
             "compare_activations saw no module run in both models: call both inside the block, "
-            "uncompiled, and give their modules the same names"
+            "and give their modules the same names"
         )
     wrong = _wrong(verdicts)
     if not wrong:

@@ -63,7 +63,9 @@ class Recording(contextlib.ExitStack):
         for name, module in named_parts(model):
             if not isinstance(module, nn.Module):
                 raise TypeError(f"only modules have activations, and {name!r} is a tensor")
-            self.modules[name] = module
+            # Of a wrapper and what it wraps, the inner one, unless that is compiled.
+            if not hasattr(self.modules.get(name), "_orig_mod"):
+                self.modules[name] = module
         parameters = (p for m in self.modules.values() for p in m.parameters(recurse=False))
         self._stale = {id(p) for p in parameters if p.grad is not None}
 

@@ -126,8 +126,7 @@ class Reference:
         if self.atol is not None or entry is None or not self._default_rtol(entry):
             return 0.0
         if measure.key.role == "value":
-            noise = self.precision + tolerance.drift_rtol(drift.get("muon", 0.0))
-            return tolerance.update_noise(entry.owner, noise)
+            return tolerance.update_noise(entry.owner, self.precision, drift.get("muon", 0.0))
         extra = tolerance.drift_rtol(max(drift.get("adam", 0.0), drift.get("muon", 0.0)))
         floor = self._noise(measure.key, extra) * math.sqrt(entry.owner.numel())
         return floor + extra * measure.size

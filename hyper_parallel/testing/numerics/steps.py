@@ -23,6 +23,7 @@ class Travel:
     optimizer: "weakref.ref[Optimizer]"
     matches_adam: bool
     rate_sum: float
+    steps: int
     # Reading a tensor during the step would make the host wait for the device.
     tensor_rates: list[torch.Tensor] = field(default_factory=list)
 
@@ -41,9 +42,9 @@ def _start(optimizer: Optimizer, group: dict[str, Any]) -> Travel:
         family = "muon"
     else:
         family = "adam" if "eps" in group or "betas" in group else "sgd"
-    earlier = [travel.rate_sum for travel in map(travel_of, group["params"]) if travel]
+    earlier = [(t.rate_sum, t.steps) for t in map(travel_of, group["params"]) if t]
     matches_adam = group.get("adjust_lr_fn") == "match_rms_adamw"
-    travel = Travel(family, weakref.ref(optimizer), matches_adam, max(earlier, default=0.0))
+    travel = Travel(family, weakref.ref(optimizer), matches_adam, *max(earlier, default=(0.0, 0)))
     for parameter in group["params"]:
         if parameter.layout == torch.strided:
             _by_storage.setdefault(parameter.untyped_storage(), {})[id(parameter)] = travel
@@ -54,6 +55,7 @@ def _add_steps(optimizer: Optimizer, count: int) -> None:
     travels = _by_optimizer.setdefault(optimizer, [])
     travels += [_start(optimizer, group) for group in optimizer.param_groups[len(travels) :]]
     for travel, group in zip(travels, optimizer.param_groups, strict=False):
+        travel.steps += count
         rate = group.get("lr")
         if isinstance(rate, torch.Tensor):
             travel.tensor_rates += [rate] * count

@@ -131,11 +131,13 @@ def _muon_noise(parameter: torch.Tensor, rtol: float) -> float:
     return 0.05 + 0.3 * noise + math.sqrt(weak) * min(0.2 + 3 * noise, 1.0)
 
 
-def update_noise(parameter: torch.Tensor, rtol: float) -> float:
+def update_noise(parameter: torch.Tensor, rtol: float, drift: float) -> float:
     """The norm of the difference that noise of `rtol` in the gradients makes in the updates."""
     travel = travel_of(parameter)
     if travel is None or travel.family == "sgd":
         return 0.0
+    if travel.steps > 1:  # The first gradient was taken before anything could drift.
+        rtol += drift_rtol(drift)
     if travel.family == "muon" and parameter.dim() >= 2:
         rows, columns = parameter.shape[0], parameter.numel() / max(parameter.shape[0], 1)
         update = 0.2 * math.sqrt(rows * columns) if travel.matches_adam else math.sqrt(rows)

@@ -183,7 +183,7 @@ def test_sequence_parallel_step_counts_as_in_torch():
     for mode in (ours, theirs):
         with mode:
             batch = torch.ones(2, 8, requires_grad=True)
-            finish(list(torch.autograd.grad(model(batch).sum(), batch)))
+            model(2 * batch).sum().backward()
     assert ours.comm_counts == theirs.comm_counts
     assert ours.get_total_counts() == theirs.get_total_counts() == 4
 

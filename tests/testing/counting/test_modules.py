@@ -131,3 +131,24 @@ def test_compiled_code_counts_once_and_is_compiled_once(in_place):
     with torch.no_grad():
         run(batch())
     assert len(graphs) == 1
+
+
+def test_compiled_modules_with_hooks_and_a_graph_break():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs = []
+    torch._dynamo.reset()
+    model = nn.Sequential(nn.Sequential(Reducing(2, 2)), nn.Identity())
+    model[0][0].register_forward_hook(lambda _module, _args, output: output + 1)
+    whole = torch.compile(model[0], backend=backend, fullgraph=True)
+    model[1].forward = torch.compiler.disable(Talk.apply)
+    broken = torch.compile(model, backend="eager")
+    for _ in range(3):
+        with CommMode(model) as comm, torch.no_grad():
+            whole(batch())
+            broken(batch())
+        comm.assert_counts(all_reduce=3)
+        assert modules(comm)[-1] == "1"
+    assert len(graphs) == 1

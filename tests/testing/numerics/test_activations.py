@@ -79,6 +79,15 @@ def test_recomputation_and_in_place_layers():
         backward(lambda x: checkpoint(model, x, use_reentrant=False), batch)
 
 
+def test_a_compiled_model_is_compared_as_a_whole():
+    reference, model = mlp()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    run_both(reference, compiled, torch.randn(4, 5))
+    model[2].bias.data += 1
+    with diverges("the model: on rank 0, the output"):
+        run_both(reference, compiled, torch.randn(4, 5))
+
+
 def test_nested_outputs():
     @dataclass
     class Result:

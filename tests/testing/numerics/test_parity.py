@@ -220,3 +220,15 @@ def test_a_tied_weight_counts_under_either_name_and_meta_is_not_held(world):
     assert_parity(reference, model)
     model[1].weight = None
     assert_parity(reference, model)
+
+
+@pytest.mark.ranks(3)
+def test_gradients_that_were_never_reduced(world):
+    reference, model = mlp(world.device)
+    batch = torch.randn(6, 5, device=world.device)
+    backward(reference, batch)
+    backward(model, own_rows(world, batch))
+    with diverges(
+        r"0\.weight: .*replicas 0 and 1 differ, and their mean fits.*rank 1 +the gradient"
+    ):
+        assert_parity(reference, model)

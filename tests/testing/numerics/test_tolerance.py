@@ -86,7 +86,7 @@ def test_muons_allowance_follows_the_rank_of_the_gradient(rank):
     reference, model = stepped(gradient), stepped(gradient * (1 + 5e-5 * torch.randn(16, 16)))
     assert not torch.equal(reference, model)
     assert_parity(reference, model)
-    model.data *= 2 if rank == 1 else 1.25
+    model.data *= 3 if rank == 1 else 1.25
     with pytest.raises(Divergence, match="the value"):
         assert_parity(reference, model)
 
