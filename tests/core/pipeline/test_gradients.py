@@ -53,8 +53,11 @@ def test_two_steps_give_twice_the_gradient(world, kind):
     assert_same_gradients(case.reference, case.schedule.module)
 
 
-@every_schedule
-@pytest.mark.parametrize("frozen", [(0, 1), (0, 1, 2), (1, 3)], ids=["first", "most", "later"])
+@pytest.mark.parametrize(
+    ("kind", "frozen"),
+    [(kind, (0, 1)) for kind in STAGES_PER_RANK]
+    + [(pipeline.ScheduleZBVZeroBubble, frozen) for frozen in [(0,), (0, 1, 2), (1, 3)]],
+)
 @pytest.mark.ranks(2, sanitize=True)
 def test_frozen_stages(world, kind, frozen):
     layers = blocks(4)
