@@ -36,7 +36,8 @@ _NAMED_EFFECTS = {
         sym_stride sym_numel sym_storage_offset _has_same_storage_numel _reinterpret_tensor
         _has_compatible_shallow_copy_type _assert_tensor_metadata""",
     Effect.ALLOCATE: """
-        empty empty_like empty_strided empty_permuted new_empty new_empty_strided lift_fresh set_""",
+        empty empty_like empty_strided empty_permuted new_empty new_empty_strided lift_fresh
+        set_""",
     Effect.RESIZE: "resize_ resize_as_ resize_storage_bytes_",
     Effect.COPY: "copy_ _foreach_copy_ _to_copy",
     Effect.TO_HOST: """

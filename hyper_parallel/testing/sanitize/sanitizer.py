@@ -19,7 +19,7 @@ from hyper_parallel.testing.sanitize.patching import Announced, apply_patches
 from hyper_parallel.testing.sanitize.reports import HOST
 from hyper_parallel.testing.sanitize.storages import Access, Block
 from hyper_parallel.testing.sanitize.streams import STREAM_PATCHES, Device
-from hyper_parallel.testing.sanitize.tensors import Region, region_of, storage_of
+from hyper_parallel.testing.sanitize.tensors import Region, around, region_of, storage_of
 from hyper_parallel.testing.source import Site, is_user_file, user_site
 
 # Methods that bring a tensor's values to the host without calling an operator.
@@ -52,7 +52,12 @@ class Sanitizer(Observer):
 
     def __enter__(self) -> "Sanitizer":
         super().__enter__()
-        patches = [*STREAM_PATCHES, (Device, "active", self._device)]
+        patches = [
+            *STREAM_PATCHES,
+            (Device, "active", self._device),
+            # Looked up now, because the fake backend wraps it too.
+            (torch.cpu, "synchronize", Announced(torch.cpu.synchronize, self._device.synchronize)),
+        ]
         for name in _HOST_READS:
             listener = functools.partial(self._host_reads, name)
             patches.append((torch.Tensor, name, Announced(getattr(torch.Tensor, name), listener)))
@@ -82,7 +87,16 @@ class Sanitizer(Observer):
         timeline.wait(device.current.moment())
         timeline.now += 1
         step = Step(timeline, timeline.now, description, site, communicates=True)
-        uses = self._uses([*((t, True) for t in writes), *((t, False) for t in reads)])
+        written = self._uses([(tensor, True) for tensor in writes])
+        read = self._uses([(tensor, False) for tensor in reads])
+        if description.startswith("all_gather"):  # In place, it only reads this rank's own share.
+            for own, _, share in read:
+                written = [
+                    (block, True, rest)
+                    for block, _, region in written
+                    for rest in (around(region, share) if block is own else [region])
+                ]
+        uses = written + read
         # Until its own wait, a call is known by the stream that issued it.
         last_waiter, timeline.waiter = timeline.waiter, device.current
         self._access(step, uses)

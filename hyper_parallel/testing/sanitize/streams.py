@@ -55,7 +55,7 @@ class Device:
             self.streams[stream] = Timeline(name, getattr(stream, "_created", None))
         return self.streams[stream]
 
-    def synchronize(self) -> None:
+    def synchronize(self, device: object = None) -> None:
         finish({line: line.now for line in (*self.streams.values(), *self.queues.values())})
 
     def enter(self, stream: object) -> None:
@@ -200,11 +200,6 @@ def _leaving(context: torch.cpu.StreamContext, *exception: object) -> None:
         device.leave()
 
 
-def _synchronize(device: object = None) -> None:
-    if Device.active:
-        Device.active.synchronize()
-
-
 def _members(source: type, target: type) -> list[Patch]:
     methods = ("__init__", "__enter__", "__exit__")
     return [
@@ -221,7 +216,6 @@ STREAM_PATCHES: list[Patch] = [
     *_members(_Event, torch.cpu.Event),
     (_Context, "__enter__", Announced(_Context.__enter__, _entering)),
     (_Context, "__exit__", Announced(_Context.__exit__, _leaving)),
-    (torch.cpu, "synchronize", Announced(torch.cpu.synchronize, _synchronize)),
     (torch.cpu, "default_stream", lambda device=None: _DEFAULT_STREAM),
     (torch.Tensor, "record_stream", _RecordStream(torch.Tensor.record_stream)),
 ]

@@ -58,6 +58,15 @@ def overlap(first: Region, second: Region) -> bool:
     return bool(np.shares_memory(_Layout(first), _Layout(second)))
 
 
+def around(whole: Region, part: Region) -> list[Region]:
+    """What is left of a gapless view without a gapless part of it."""
+    if whole is None or part is None or not overlap(whole, part):
+        return [whole]
+    start, end = whole[0], whole[0] + whole[1].numel()
+    sides = (start, part[0]), (part[0] + part[1].numel(), end)
+    return [(low, torch.Size([high - low]), (1,), whole[3]) for low, high in sides if high > low]
+
+
 class _Layout:
     """A region as numpy sees arrays. Its made-up address is compared, and never read."""
 

@@ -8,6 +8,7 @@ import torch
 from _pytest._io.saferepr import saferepr
 from torch.testing._internal.two_tensor import TwoTensor
 
+from hyper_parallel.testing.source import UNKNOWN_SITE
 from tests.testing.sanitize.helpers import finds, post, sanitizer, side_stream
 
 
@@ -47,6 +48,15 @@ def test_an_input_may_be_read_but_not_written():
         post(active, "other", reads=[x])
         x.sum()
         x.add_(1)  # here
+
+
+@pytest.mark.parametrize("other", [0, 2])
+def test_gathering_in_place_writes_all_but_the_own_share(other):
+    with finds("in-flight") as active:
+        shares = torch.ones(3, 2)
+        active.posted("world", "all_gather on [0-2]", UNKNOWN_SITE, [shares[1]], [shares])
+        shares[1].sum()
+        shares[other].sum()  # here
 
 
 def test_a_buffer_handed_to_another_group():
