@@ -137,7 +137,8 @@ class HSDPModule(nn.Module):
 
 def attach(module: nn.Module, unit: Unit, scheduler: HSDPScheduler) -> None:
     """Make `module` an `HSDPModule` whose forward runs on `unit`'s gathered parameters."""
-    module.__class__ = _sharded_class(module.__class__)
+    original: type = type(module)
+    module.__class__ = _sharded_class(original)
     vars(module).update(_hsdp_unit=unit, _hsdp_scheduler=scheduler)
     module.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
     module.register_forward_hook(_after_forward)

@@ -55,15 +55,21 @@ class Reducer:
             if self.unreplicated is not None:
                 shard = self.unreplicated.add_(shard)
         streams.after_scatter(rows)
-        self.unreplicated = shard
         if all_reduce or self.mesh.replicate is None:
-            self.finish(streams, divisor, unused)
+            self._finish(streams, shard, divisor, unused)
+        else:
+            self.unreplicated = shard
 
-    def finish(self, streams: Streams, divisor: float, maybe_unused: list[int]) -> None:
-        shard, self.unreplicated = self.unreplicated, None
+    def flush(self, streams: Streams, divisor: float) -> None:
+        """Make the all-reduce that was put off, if a later `reduce` has not."""
+        if self.unreplicated is not None:
+            self._finish(streams, self.unreplicated, divisor, list(range(len(self.params))))
+
+    def _finish(
+        self, streams: Streams, shard: Tensor, divisor: float, maybe_unused: list[int]
+    ) -> None:
+        self.unreplicated = None
         replicate = self.mesh.replicate
-        if shard is None:
-            return
         stream = streams.finishing(shard, self.mesh, self.is_offloaded)
         with streams.use(stream):
             if replicate is not None:

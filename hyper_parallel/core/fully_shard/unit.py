@@ -197,9 +197,7 @@ class Unit:
                     reducer.reduce(self.streams, self.divide_factor, self.requires_all_reduce)
         if self.requires_all_reduce:
             for reducer in self._reducers.values():
-                if reducer.unreplicated is not None:
-                    everything = list(range(len(reducer.params)))
-                    reducer.finish(self.streams, self.divide_factor, everything)
+                reducer.flush(self.streams, self.divide_factor)
 
     def drop_gradients(self) -> None:
         """Forget all that has not reached the shards' `.grad`."""

@@ -21,19 +21,10 @@ def _after_pruning(method: Callable[..., Any]) -> Any:
 class _LiveGroups(dict[str, dist.ProcessGroup]):
     """torch tells nobody when a group is destroyed, so every read first drops the dead ones."""
 
-    __contains__ = _after_pruning(dict.__contains__)
-    __eq__ = _after_pruning(dict.__eq__)
-    __getitem__ = _after_pruning(dict.__getitem__)
-    __iter__ = _after_pruning(dict.__iter__)
-    __len__ = _after_pruning(dict.__len__)
-    __ne__ = _after_pruning(dict.__ne__)
-    __repr__ = _after_pruning(dict.__repr__)
-    get = _after_pruning(dict.get)
-    items = _after_pruning(dict.items)
-    keys = _after_pruning(dict.keys)
-    pop = _after_pruning(dict.pop)
-    setdefault = _after_pruning(dict.setdefault)
-    values = _after_pruning(dict.values)
+
+_READS = "__contains__ __eq__ __getitem__ __iter__ __len__ __ne__ __repr__"
+for _name in f"{_READS} get items keys pop setdefault values".split():
+    setattr(_LiveGroups, _name, _after_pruning(getattr(dict, _name)))
 
 
 EXISTING_COMM_GROUPS: dict[str, dist.ProcessGroup] = _LiveGroups()

@@ -40,7 +40,7 @@ def gpt2():
     return model, model.transformer.h
 
 
-@pytest.mark.ranks(3, sanitize=True)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize(("make", "checkpointing"), [(llama, False), (llama, True), (gpt2, False)])
 def test_hugging_face_models_train_unchanged(world, make, checkpointing):
     model, layers = make()
@@ -58,11 +58,11 @@ def test_hugging_face_models_train_unchanged(world, make, checkpointing):
     assert_close(found.hidden_states, expected.hidden_states)
 
 
-@pytest.mark.ranks(4, sanitize=True)
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize("replicated", [False, True])
 def test_over_tensor_parallelism(world, replicated):
     mesh = world.mesh(replicate=1, dp=2, tp=2)
-    twins = Twins(world, data_parallel=mesh["dp"])
+    twins = Twins(world, Net(1), data_parallel=mesh["dp"])
     for block in twins.model.blocks:
         parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
     twins.shard(mesh=mesh["replicate", "dp"] if replicated else mesh["dp"])

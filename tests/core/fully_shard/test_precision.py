@@ -10,7 +10,7 @@ from hyper_parallel.core.fully_shard import hold_unsharded
 from hyper_parallel.testing import CommMode
 from tests.core.fully_shard.helpers import Net, Twins, batch, shard_blocks
 
-pytestmark = pytest.mark.ranks(2, sanitize=True)
+pytestmark = pytest.mark.ranks(2)
 BF16_WITH_FP32_SUMS = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 

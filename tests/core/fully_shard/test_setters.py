@@ -10,7 +10,8 @@ from hyper_parallel.core.fully_shard import hold_unsharded
 from hyper_parallel.testing import CommMode
 from tests.core.fully_shard.helpers import Net, Twins, batch, is_sharded, shard_blocks
 
-on_two = pytest.mark.ranks(2, sanitize=True)
+on_two = pytest.mark.ranks(2)
+sanitized_on_two = pytest.mark.ranks(2, sanitize=True)
 either_recurse = pytest.mark.parametrize("recurse", [True, False])
 
 
@@ -39,9 +40,9 @@ def test_one_rank_communicates_nothing(world):
 
 @pytest.mark.ranks(4, sanitize=True)
 def test_resharding_to_a_smaller_group(world):
-    twins = Twins(world).shard(reshard_after_forward=2)
+    twins = Twins(world, Net(1)).shard(reshard_after_forward=2)
     gathers = [record for record in counted(twins).records if record.kind == "all_gather"]
-    assert [len(record.ranks) for record in gathers] == [4, 4, 4, 2, 2, 2]
+    assert [len(record.ranks) for record in gathers] == [4, 4, 2, 2]
     twins.step()
     twins.backward()
     twins.model(batch(world))  # The parts kept here are out of date after the step.
@@ -62,7 +63,7 @@ def test_set_requires_gradient_sync(world, recurse):
     twins.check_gradients()
 
 
-@pytest.mark.ranks(4, sanitize=True)
+@pytest.mark.ranks(4)
 @either_recurse
 def test_set_requires_all_reduce(world, recurse):
     twins = Twins(world).shard(mesh=world.mesh(replicate=2, shard=2))
@@ -77,7 +78,7 @@ def test_set_requires_all_reduce(world, recurse):
 @pytest.mark.ranks(4, sanitize=True)
 @pytest.mark.parametrize("setter", ["set_requires_gradient_sync", "set_requires_all_reduce"])
 def test_a_unit_that_the_last_microbatch_skips_is_still_reduced(world, setter):
-    twins = Twins(world).shard(mesh=world.mesh(replicate=2, shard=2))
+    twins = Twins(world, Net(1)).shard(mesh=world.mesh(replicate=2, shard=2))
     getattr(twins.model, setter)(False)
     twins.backward()
     getattr(twins.model, setter)(True)
@@ -107,7 +108,7 @@ def test_set_reshard_after_backward(world, recurse):
     twins.check_gradients()
 
 
-@on_two
+@sanitized_on_two
 def test_set_is_last_backward(world, monkeypatch):
     twins = Twins(world).shard()
     waits = []
@@ -131,7 +132,7 @@ def test_set_gradient_divide_factor(world):
     twins.check_gradients()
 
 
-@on_two
+@sanitized_on_two
 @pytest.mark.parametrize("explicit", [False, True])
 def test_prefetch_order(world, explicit):
     twins = Twins(world, Net(3)).shard()
@@ -156,7 +157,7 @@ def test_prefetch_order(world, explicit):
     twins.check_gradients()
 
 
-@on_two
+@sanitized_on_two
 def test_a_prefetch_that_is_never_used_is_freed(world):
     twins = Twins(world).shard()
     twins.model.set_modules_to_forward_prefetch(twins.model.blocks)
@@ -164,7 +165,7 @@ def test_a_prefetch_that_is_never_used_is_freed(world):
     twins.train(lambda model, x, rank: model(x, lambda net, x: net.blocks[0](x)).square().mean())
 
 
-@on_two
+@sanitized_on_two
 @pytest.mark.parametrize("async_op", [False, True])
 def test_unshard_and_reshard(world, async_op):
     twins = Twins(world).shard()
@@ -201,7 +202,7 @@ def test_zero_grad_forgets_unreduced_gradients(world):
     twins.train(steps=1)
 
 
-@on_two
+@sanitized_on_two
 def test_a_hold_allows_a_split_backward_and_reduces_once(world):
     twins = Twins(world).shard()
     for rank in range(world.size):

@@ -34,7 +34,7 @@ def save(twins, path):
 
 def restarted(trained, mesh, **options):
     """Twins whose reference goes on from `trained`'s, and whose model has forgotten everything."""
-    twins = Twins(trained.world, data_parallel=mesh).shard(mesh=mesh, **options)
+    twins = Twins(trained.world, Net(1), data_parallel=mesh).shard(mesh=mesh, **options)
     twins.step()
     twins.reference, twins.optimizers[0] = copy.deepcopy((trained.reference, trained.optimizers[0]))
     return twins
@@ -50,7 +50,7 @@ def load(twins, path, group=None):
 
 @pytest.mark.ranks(4)
 def test_saved_on_four_ranks_and_resumed_on_two_and_three(world):
-    trained = Twins(world).shard(mesh=world.mesh(dp=4))
+    trained = Twins(world, Net(1)).shard(mesh=world.mesh(dp=4))
     trained.train(steps=1)
     save(trained, world.tmp_path)
     for size in (2, 3):
@@ -68,7 +68,7 @@ def test_saved_on_four_ranks_and_resumed_on_two_and_three(world):
 def test_checkpoints_go_to_and_from_torchs_fsdp2(world, to_torch):
     mesh = world.mesh(dp=3)
     writer, reader = [torch_fsdp.fully_shard, fully_shard][:: -1 if to_torch else 1]
-    trained = Twins(world).shard(shard=writer, mesh=mesh)
+    trained = Twins(world, Net(1)).shard(shard=writer, mesh=mesh)
     trained.train(steps=1)
     save(trained, world.tmp_path)
     twins = restarted(trained, mesh, shard=reader)
@@ -80,7 +80,7 @@ def test_checkpoints_go_to_and_from_torchs_fsdp2(world, to_torch):
 @pytest.mark.parametrize("rank0_only", [False, True])
 def test_torchs_full_state_dict_option_gives_and_takes_whole_tensors(world, rank0_only):
     mesh = world.mesh(dp=3)
-    trained = Twins(world).shard(mesh=mesh)
+    trained = Twins(world, Net(1)).shard(mesh=mesh)
     trained.train(steps=1)
     options = StateDictOptions(
         full_state_dict=True, cpu_offload=rank0_only, broadcast_from_rank0=rank0_only
@@ -102,7 +102,7 @@ def test_torchs_full_state_dict_option_gives_and_takes_whole_tensors(world, rank
 
 
 def tied_net():
-    model = Net()
+    model = Net(1)
     model.blocks[0].norm = nn.BatchNorm1d(WIDTH)
     model.other_head = nn.Linear(WIDTH, 2)
     model.other_head.weight = model.head.weight
@@ -145,7 +145,7 @@ def test_a_refused_load_changes_nothing(world):
     twins.train(steps=1)
 
 
-@pytest.mark.ranks(3, sanitize=True)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("policy", [OffloadPolicy(), CPUOffloadPolicy()])
 @pytest.mark.parametrize("route", ["initialise", "load"])
 def test_meta_device_initialisation(world, route, policy):

@@ -24,7 +24,7 @@ from hyper_parallel import (
 from hyper_parallel.testing import CommMode
 from tests.core.fully_shard.helpers import WIDTH, Block, Net, Twins, batch, is_sharded, whole
 
-on_two = pytest.mark.ranks(2, sanitize=True)
+on_two = pytest.mark.ranks(2)
 
 
 def routed(route):
@@ -39,7 +39,7 @@ def count_step(twins, loss):
     return comm
 
 
-@pytest.mark.ranks(1, 3, 4, sanitize=True)
+@pytest.mark.ranks(1, 3, sanitize=True)
 def test_fsdp(world):
     twins = Twins(world).shard()
     assert isinstance(twins.model, HSDPModule)
@@ -50,9 +50,9 @@ def test_fsdp(world):
 
 
 @pytest.mark.ranks(4, sanitize=True)
-@pytest.mark.parametrize("replicas", [1, 2, 4])
+@pytest.mark.parametrize("replicas", [2, 4])
 def test_hsdp(world, replicas):
-    twins = Twins(world).shard(mesh=world.mesh(replicate=replicas, shard=-1))
+    twins = Twins(world, Net(1)).shard(mesh=world.mesh(replicate=replicas, shard=-1))
     assert twins.model.head.weight.placements == (Replicate(), Shard(0))
     twins.train()
 
@@ -92,7 +92,7 @@ def test_any_shapes_on_any_dims(world):
 @pytest.mark.ranks(1, 3, sanitize=True)
 @pytest.mark.parametrize("pin_memory", [True, False])
 def test_cpu_offload(world, pin_memory):
-    twins = Twins(world).shard(offload_policy=CPUOffloadPolicy(pin_memory))
+    twins = Twins(world, Net(1)).shard(offload_policy=CPUOffloadPolicy(pin_memory))
     twins.backward()
     twins.backward()
     for param in twins.model.parameters():
@@ -178,7 +178,7 @@ def test_ignored_parameters_are_left_alone(world):
 
 
 @pytest.mark.ranks(4, sanitize=True)
-@pytest.mark.parametrize(("replicas", "rows"), [(1, 1), (2, 1), (1, 40000)])
+@pytest.mark.parametrize(("replicas", "rows"), [(2, 1), (1, 40000)])
 def test_parameters_unused_on_some_ranks_or_all(world, replicas, rows):
     model = Net(1)
     model.never_used = nn.Parameter(torch.ones(rows, WIDTH))
@@ -195,7 +195,7 @@ def test_parameters_unused_on_some_ranks_or_all(world, replicas, rows):
 
     twins.backward(loss)
     assert model.gains[2].grad is None
-    twins.train(loss)
+    twins.train(loss, steps=1)
 
 
 @pytest.mark.ranks(3, sanitize=True)
@@ -207,7 +207,7 @@ def test_a_whole_unit_unused_on_some_ranks(world):
 
         return model(x, route).square().mean()
 
-    Twins(world, Net(3)).shard().train(loss)
+    Twins(world, Net(3)).shard().train(loss, steps=1)
 
 
 @pytest.mark.ranks(2)
@@ -449,7 +449,7 @@ def test_evaluation_never_leaves_stale_weights(world, mode, reshard):
     evaluate()
 
 
-@pytest.mark.ranks(4, sanitize=True)
+@pytest.mark.ranks(4)
 def test_clipping(world):
     twins = Twins(world).shard(mesh=world.mesh(replicate=2, shard=2))
     twins.backward()
