@@ -54,12 +54,14 @@ def replace_rendezvous(store: dist.Store, own_rank: int, own_size: int) -> None:
 def forget_meshes() -> None:
     """Empty the caches of torch that hold meshes, and through them the names of groups."""
     if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor import DTensor, _redistribute, debug
+        from torch.distributed.tensor import DTensor, _redistribute
 
-        debug._clear_sharding_prop_cache()
+        propagator = DTensor._op_dispatcher.sharding_propagator
+        propagator.propagate_op_sharding.cache_clear()
+        torch._C._clear_DTensor_sharding_propagator_cache()
         _redistribute._gen_transform_infos.cache_clear()
         _redistribute.clear_redistribute_planner_cache()
-        DTensor._op_dispatcher.sharding_propagator._propagate_tensor_meta_cached.cache_clear()
+        propagator._propagate_tensor_meta_cached.cache_clear()
     compiled = sys.modules.get("torch._dynamo.convert_frame")
     if compiled is not None and compiled.input_codes.seen:
         torch._dynamo.reset()

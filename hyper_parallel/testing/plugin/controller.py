@@ -13,6 +13,7 @@ from hyper_parallel.testing.plugin.marker import Plan, marker_of, plan
 from hyper_parallel.testing.ranks import coverage, devices, launch
 from hyper_parallel.testing.ranks.job import Job, Outcome
 from hyper_parallel.testing.ranks.pool import Pool
+from hyper_parallel.testing.ranks.runtime import install
 from hyper_parallel.testing.ranks.supervisor import run_job
 
 # Worlds stay warm while they have at most this many ranks in all.
@@ -39,7 +40,10 @@ class Controller:
                 upcoming[chosen.size] = item
         self._template = None
         if launch.can_fork(options, autograd_has_run=False):
-            self._template = launch.Template(functools.partial(worker.serve, session))
+            prepare = functools.partial(
+                install, options.backend, options.device_type, options.target
+            )
+            self._template = launch.Template(functools.partial(worker.serve, session), prepare)
 
     def run(self, item: pytest.Item, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         phases = self._run(item, nextitem)

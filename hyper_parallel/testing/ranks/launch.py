@@ -129,7 +129,8 @@ class Template:
 
     rank_bytes = Forker.rank_bytes
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, prepare: Callable[[], object]) -> None:
+        self._prepare = prepare
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._pid = _fork(lambda: self._serve(theirs, Forker(program)))
@@ -137,6 +138,7 @@ class Template:
     def _serve(self, connection: socket.socket, forker: Forker) -> None:
         self._socket.close()
         preload()
+        self._prepare()
         while True:
             data, descriptors, _, _ = socket.recv_fds(connection, _MAX_SEAT_BYTES, 2)
             if not data:

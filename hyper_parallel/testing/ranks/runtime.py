@@ -4,6 +4,7 @@ import ast
 import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import random
 import traceback
@@ -30,6 +31,20 @@ from hyper_parallel.testing.sanitize.sanitizer import Sanitizer
 from hyper_parallel.testing.source import raised_at, syntax_at
 from hyper_parallel.testing.world import World
 
+_installed = contextlib.ExitStack()
+
+
+@functools.cache
+def install(backend: str, device_type: str, target: str) -> FakeBackend | None:
+    """Change torch, for good, in the ways that all ranks share. A template does it for them."""
+    if device_type == "cpu":
+        _installed.enter_context(simulated_pinning())
+    if backend != "fake":
+        return None
+    fake = FakeBackend()
+    _installed.enter_context(fake.installed(device_type, target))
+    return fake
+
 
 class Rank:
     def __init__(self, seat: Seat) -> None:
@@ -45,14 +60,8 @@ class Rank:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self.world = World.active = World(seat.rank, seat.size, _choose_device(seat), seat.options)
-        self._installed = contextlib.ExitStack()
-        if self.world.device.type == "cpu":
-            self._installed.enter_context(simulated_pinning())
-        self._fake = None
-        if seat.options.backend == "fake":
-            self._arena = Arena(seat.descriptors[1], seat.size)
-            self._fake = FakeBackend()
-            self._installed.enter_context(self._fake.installed(seat.options.target))
+        self._fake = install(seat.options.backend, seat.options.device_type, seat.options.target)
+        self._arena = Arena(seat.descriptors[1], seat.size)
         self._groups = Groups(seat, self.link, self._fake)
         self._failed = False
         # What the ranks that wait for this one are told it did.

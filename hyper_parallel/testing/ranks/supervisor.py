@@ -32,12 +32,12 @@ def run_job(pool: Pool, job: Job) -> Outcome:
 class _Supervisor:
     def __init__(self, pool: Pool, job: Job) -> None:
         self._pool, self._job, self._size = pool, job, pool.size
-        self._hub = Hub(pool.size, pool.arena, pool.send)
         self._outcome = Outcome()
         self._begun: set[int] = set()
         self._deadline = time.monotonic() + _START_SECONDS
         # Ranks that will make no more calls, and what they did. Some are still unwinding.
         self._ended: dict[int, str] = {}
+        self._hub = Hub(pool.size, pool.arena, pool.send, self._ended)
         self._gone: set[int] = set()
         self._errors: dict[int, str] = {}
         self._findings: dict[int, Finding] = {}
@@ -60,7 +60,7 @@ class _Supervisor:
         for rank in range(self._size):
             self._pool.send(rank, self._job)
         timed_out = self._watch()
-        hub_finding = self._hub.finding(self._ended, self._all_still())
+        hub_finding = self._hub.finding(self._all_still())
         deaths = self._deaths and remains.died(self._pool.seats, self._deaths, self._hub.waiting())
         timeout = self._time_out() if timed_out else None
         if deaths or timeout or hub_finding or self._findings or self._errors:

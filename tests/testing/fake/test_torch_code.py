@@ -56,7 +56,10 @@ def train_both(world, reference, model, optimizer=None, own=None, steps=3):
     plain = torch.optim.SGD(reference.parameters(), 0.1, momentum=0.9)
     for step in range(steps):
         inputs = batch(world, step)
-        for each, data in ((reference, inputs), (model, inputs[world.rank if own is None else own])):
+        for each, data in (
+            (reference, inputs),
+            (model, inputs[world.rank if own is None else own]),
+        ):
             each.zero_grad()
             loss(each, data).backward()
         plain.step()
@@ -102,7 +105,10 @@ def test_ddp_hooks(world, checks, hook):
         hooks = {"plain": default_hooks.allreduce_hook, "fp16": default_hooks.fp16_compress_hook}
         model.register_comm_hook(None, hooks[hook])
     for step in range(3):
-        for each, data in ((reference, batch(world, step)), (model, batch(world, step)[world.rank])):
+        for each, data in (
+            (reference, batch(world, step)),
+            (model, batch(world, step)[world.rank]),
+        ):
             each.zero_grad()
             loss(each, data).backward()
     assert_same(reference, model, **({} if hook == "plain" else {"rtol": 2e-3, "atol": 1e-4}))
@@ -131,7 +137,11 @@ def test_zero_redundancy_optimizer(world, checks, bucket_view):
     reference, model = twins(world)
     model = DDP(model)
     optimizer = ZeroRedundancyOptimizer(
-        model.parameters(), torch.optim.SGD, parameters_as_bucket_view=bucket_view, lr=0.1, momentum=0.9
+        model.parameters(),
+        torch.optim.SGD,
+        parameters_as_bucket_view=bucket_view,
+        lr=0.1,
+        momentum=0.9,
     )
     train_both(world, reference, model, optimizer)
     optimizer.consolidate_state_dict()
@@ -173,7 +183,11 @@ def test_fully_shard(world, checks, axes):
 @on_ranks(2)
 def test_hugging_face_llama_under_fsdp(world, checks):
     config = transformers.LlamaConfig(
-        vocab_size=31, hidden_size=16, intermediate_size=24, num_hidden_layers=2, num_attention_heads=2
+        vocab_size=31,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
     model = LlamaForCausalLM(config).to(world.device)
     reference, mesh = copy.deepcopy(model), world.mesh(dp=-1)

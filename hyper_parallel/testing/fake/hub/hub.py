@@ -29,7 +29,11 @@ class _Loan:
 
 
 class Hub:
-    def __init__(self, size: int, arena: Arena, send: Callable[[int, Any], None]) -> None:
+    def __init__(
+        self, size: int, arena: Arena, send: Callable[[int, Any], None], ended: Mapping[int, str]
+    ) -> None:
+        """`ended` is kept up to date by the caller: the ranks that make no more calls, and why."""
+        self._ended = ended
         self._arena = arena
         self._send = send
         self._matcher = Matcher(self._agree)
@@ -53,10 +57,10 @@ class Hub:
             "created": self._create,
             "post": self._post,
             "wait": self._wait,
-            "poll": self._reply,
+            "poll": self._poll,
         }
 
-    def finding(self, ended: Mapping[int, str], stalled: bool) -> Finding | None:
+    def finding(self, stalled: bool) -> Finding | None:
         """The fault to report. `stalled` says that every rank is in `waits` or in `ended`."""
         if finding := creation_fault(self._creations, {}):
             return finding
@@ -65,9 +69,9 @@ class Hub:
         if not stalled:
             return None
         if not self.waits:
-            late = creation_fault(self._creations, ended) or self._order.cycle()
+            late = creation_fault(self._creations, self._ended) or self._order.cycle()
             return late or lonely_batch(self._first_batches)
-        return explain_stall(self._matcher.entries.values(), self.waits, ended)
+        return explain_stall(self._matcher.entries.values(), self.waits, self._ended)
 
     def waiting(self) -> list[Evidence]:
         return [line for rank in sorted(self.waits) for line in waiting(self.waits[rank])]
@@ -181,6 +185,21 @@ class Hub:
         self.waits[rank] = entry
         if at_any:
             self._wakes_at_any.add(rank)
+
+    def _poll(self, rank: int, number: int = 0, site: Any = None) -> None:
+        """To poll for a call whose partner has finished is to wait for ever."""
+        entry = self._matcher.entries.get((rank, number))
+        if entry is not None and any(map(self._is_abandoned, entry.ops)):
+            self._wait(rank, number, site, False, [])
+        else:
+            self._reply(rank)
+
+    def _is_abandoned(self, op: Op) -> bool:
+        meeting = op.meeting
+        partners = meeting.group.ranks if meeting.index else [op.request.peer]
+        absent = set(partners) - {member.rank for member in meeting.ops}
+        draining = {rank for rank, entry in self.waits.items() if entry.waited_at is None}
+        return any(rank in self._ended or rank in draining for rank in absent)
 
     def _reply(self, rank: int) -> None:
         self._send(rank, (self._notices[rank], self._freed[rank]))

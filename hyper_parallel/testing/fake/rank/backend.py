@@ -13,8 +13,9 @@ from hyper_parallel.testing import _c10d, _torch, intercept
 from hyper_parallel.testing.calls import Call, Part, reduce_op_name
 from hyper_parallel.testing.fake.rank.engine import Engine, Pending
 from hyper_parallel.testing.fake.rank.plans import FakeGroup
-from hyper_parallel.testing.fake.rank.work import LazyFuture, Work
+from hyper_parallel.testing.fake.rank.work import Future, Work
 from hyper_parallel.testing.fake.rules import RULES
+from hyper_parallel.testing.source import user_site
 
 # torch gives a backend that is called just "fake" short cuts that skip real work.
 BACKEND_NAME = "ranks_fake"
@@ -42,13 +43,14 @@ class FakeBackend:
         self._boxed_done = self._done.boxed()
 
     @contextlib.contextmanager
-    def installed(self, target: str) -> Iterator[None]:
+    def installed(self, device_type: str, target: str) -> Iterator[None]:
         _c10d.register_inert_backend(BACKEND_NAME, batching=RULES[target].streams)
         _c10d.wrap_coalescing(self._start_batch, self._end_batch)
         _c10d.wrap_reducing_methods(self._thread)
         _c10d.before_shutdown(self._forget)
         _c10d.before_collecting_futures(self._force_futures)
         dist.monitored_barrier = self._wrap_monitored_barrier(dist.monitored_barrier)
+        self._wrap_synchronize(torch.get_device_module(device_type))
         with intercept.answering(self._answer):
             yield
 
@@ -102,8 +104,19 @@ class FakeBackend:
     @staticmethod
     def _force_futures(futures: list[Any]) -> None:
         for future in futures:
-            if isinstance(future, LazyFuture):
+            if isinstance(future, Future):
                 future.wait()
+
+    def _wrap_synchronize(self, device_module: Any) -> None:
+        """Waiting for the whole device waits for the streams of its communicators too."""
+        original = device_module.synchronize
+
+        def synchronize(*args: Any, **kwargs: Any) -> None:
+            __tracebackhide__ = True
+            original(*args, **kwargs)
+            self.engine.synchronize(user_site())
+
+        device_module.synchronize = synchronize
 
     def _wrap_monitored_barrier(self, original: Callable[..., None]) -> Callable[..., None]:
         """torch's own refuses every backend that is not named gloo."""

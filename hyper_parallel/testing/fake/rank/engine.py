@@ -124,14 +124,25 @@ class Engine:
     def poll(self, pending: Pending, site: Site) -> bool:
         if pending.pieces is None and pending.number:
             with self._lock:
-                self._exchange(("poll",))
+                self._exchange(("poll", pending.number, tuple(site)))
             if pending.pieces is None:
                 time.sleep(1e-4)  # A loop that polls must leave the cores to the other ranks.
                 return False
+        self.complete(pending, site)
+        return pending.delivered
+
+    def complete(self, pending: Pending, site: Site) -> None:
+        """Wait on the host, where `wait` holds only the current stream."""
+        __tracebackhide__ = True
         self.wait(pending, site)
         if self._sanitizer is not None:
             self._sanitizer.completed(pending.token)
-        return pending.delivered
+
+    def synchronize(self, site: Site) -> None:
+        __tracebackhide__ = True
+        for pending in list(self._pending.values()):
+            if pending.plan.group.rules.streams:
+                self.complete(pending, site)
 
     def drain(self) -> None:
         """Finish what was never waited for."""

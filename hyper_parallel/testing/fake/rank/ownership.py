@@ -123,17 +123,21 @@ class Ownership:
                 return finding
         if not self._poisoned:
             return None
-        for file, line, function, values in used_values(error):
-            site = Site(file, line, function)
+        for depth, (site, values) in enumerate(used_values(error)):
+            # An outer frame may only have passed a buffer on, or something that holds one.
+            values = [value for value in values if not depth or not self._claims_on(value)]
             for value in values:
-                if type(value) in (Tensor, torch.nn.Parameter):
-                    for claim in self.conflicts(value, writes=False):
-                        return self._read_early([claim.what], "used the buffer at", site, error)
+                for claim in self._claims_on(value):
+                    return self._read_early([claim.what], "used the buffer at", site, error)
             if any(is_poisoned(value, self._poisoned_dtypes) for value in values):
                 suspects = [claim.what for claim in self._all() if claim.writes]
                 suspects = suspects or list(self._poisoned)[-3:]
                 return self._read_early(suspects, "failed on a value read too early", site, error)
         return None
+
+    def _claims_on(self, value: Any) -> list[Claim]:
+        plain = type(value) in (Tensor, torch.nn.Parameter)
+        return self.conflicts(value, writes=False) if plain else []
 
     def _all(self) -> Iterator[Claim]:
         return (claim for claims in self.claims.values() for claim in claims)

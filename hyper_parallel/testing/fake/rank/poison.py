@@ -18,7 +18,7 @@ from torch import Tensor
 
 from hyper_parallel.testing import _torch
 from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.source import is_user_file, syntax_at
+from hyper_parallel.testing.source import Site, is_user_file, syntax_at
 
 _PAYLOAD = 0x25C3E1
 _FLOATS = {
@@ -30,6 +30,7 @@ _FLOATS = {
 _OTHER_BYTE = 0xA5
 # What arithmetic makes of a poisoned integer is nearly always at least this large.
 _ABSURD = {torch.int32: 2**26, torch.int64: 2**52}
+_METADATA = {"shape", "size", "dtype", "device", "numel", "ndim", "dim", "requires_grad"}
 _SEARCH_DEPTH = 3
 _PAGE_BYTES = 2**17
 
@@ -39,6 +40,8 @@ def _page(dtype: torch.dtype) -> bytes:
     real = dtype.to_real()
     if real in _FLOATS:
         word = _FLOATS[real].to_bytes(real.itemsize, sys.byteorder)
+    elif real is torch.bool:  # Neither all true nor all false.
+        word = bytes([0, _OTHER_BYTE])
     else:
         word = bytes([0xFF if real.is_floating_point else _OTHER_BYTE])
     return word * (_PAGE_BYTES // len(word))
@@ -71,7 +74,7 @@ def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
             else:
                 suspects = [int(extreme) for extreme in flat.long().aminmax()]
                 if value.dtype in dtypes and value.element_size() < 4:
-                    return set(bytes(buffers.read(value))) == {_OTHER_BYTE}
+                    return _OTHER_BYTE in bytes(buffers.read(value)[:2]) and still_poison(value)
         return any(is_poisoned(suspect, dtypes) for suspect in suspects)
     if isinstance(value, complex):
         return is_poisoned(value.real, dtypes)
@@ -85,19 +88,29 @@ def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
     return False
 
 
-def used_values(error: BaseException) -> Iterator[tuple[str, int, str, list[Any]]]:
-    """For each user frame of a failure, innermost first: its place, and what its statement used."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        code = frame.f_code
-        if not is_user_file(code.co_filename):
+def used_values(error: BaseException) -> Iterator[tuple[Site, list[Any]]]:
+    """For each user frame of a failure, innermost first: its place, and what its statement read."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    places = traceback.extract_tb(error.__traceback__, limit=len(frames))
+    for frame, place in reversed(list(zip(frames, places, strict=True))):
+        site = Site(place.filename, place.lineno or 0, place.name)
+        if not is_user_file(site.file):
             continue
-        statements = [n for n in syntax_at(code.co_filename, line) if isinstance(n, ast.stmt)]
-        nodes = list(ast.walk(statements[-1])) if statements else []
-        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        names = {node.id for node in nodes if isinstance(node, ast.Name)}
+        nodes = list(_statement_at(site, getattr(place, "colno", None)))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        unread = {node.value for node in attributes if node.attr in _METADATA}
+        names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in unread}
         scope = {**frame.f_globals, **frame.f_locals}
-        values = [leaf for name in names for leaf in _leaves(scope.get(name), attributes)]
-        yield code.co_filename, line, code.co_name, values
+        followed = {node.attr for node in attributes}
+        yield site, [leaf for name in names for leaf in _leaves(scope.get(name), followed)]
+
+
+def _statement_at(site: Site, column: int | None) -> Iterator[ast.AST]:
+    statements = [node for node in syntax_at(site.file, site.line) if isinstance(node, ast.stmt)]
+    begun = [
+        s for s in statements if column is None or (s.lineno, s.col_offset) <= (site.line, column)
+    ]
+    return ast.walk(max(begun, key=lambda s: (s.lineno, s.col_offset))) if begun else iter(())
 
 
 def _leaves(value: Any, attributes: set[str], depth: int = _SEARCH_DEPTH) -> Iterator[Any]:

@@ -18,12 +18,6 @@ _dropped: list["Work"] = []
 _DROPPED_KEPT = 4096
 
 
-def _completed(value: list[Tensor]) -> torch.futures.Future:
-    future: torch.futures.Future = torch.futures.Future()
-    future.set_result(value)
-    return future
-
-
 class Work(dist.Work):
     """With no `pending`, the handle of a call that has already returned its result."""
 
@@ -71,14 +65,19 @@ class Work(dist.Work):
     @_torch.hidden_from_dynamo
     def get_future(self) -> torch.futures.Future:
         """DDP waits for a collective's future in C++, out of our sight, so that one comes done."""
-        if self._pending is not None and self._pending.number and self._pending.plan.is_p2p:
-            return LazyFuture(self)
-        self.wait()
-        return _completed(self.result())
+        future = Future(self)
+        if self._pending is None or not self._pending.number or not self._pending.plan.is_p2p:
+            future.wait()
+        return future
+
+    def complete(self) -> list[Tensor]:
+        if self._pending is not None:
+            self._engine.complete(self._pending, user_site())
+        return self.result()
 
 
-class LazyFuture(torch.futures.Future):
-    """The future of a send or receive, which must not block before its partners are posted."""
+class Future(torch.futures.Future):
+    """It blocks only when asked for its value, since a send's partners may not be posted yet."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
@@ -86,8 +85,7 @@ class LazyFuture(torch.futures.Future):
 
     def wait(self) -> Any:
         if not super().done():
-            self._work.wait()
-            self.set_result(self._work.result())
+            self.set_result(self._work.complete())
         return super().wait()
 
     def done(self) -> bool:
@@ -95,7 +93,12 @@ class LazyFuture(torch.futures.Future):
 
     def then(self, callback: Any) -> torch.futures.Future:
         self.wait()
-        return super().then(callback)
+        result = super().then(callback)
+        # Whoever waits for `result`, on any stream, is ordered after the callback.
+        stream = torch.cpu.current_stream()
+        if hasattr(stream, "synchronize"):
+            stream.synchronize()
+        return result
 
     def add_done_callback(self, callback: Any) -> None:
         self.wait()
