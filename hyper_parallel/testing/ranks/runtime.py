@@ -148,7 +148,10 @@ class Rank:
         link.interruptible = False
         if self._failed:
             return None if isinstance(error, Stranded) else error
-        own = _unwinding_from(error) if link.stopped or isinstance(error, Stranded) else error
+        own: BaseException | None = error
+        if link.stopped or isinstance(error, Stranded):
+            # On a real backend, what a stopped rank unwinds from is the loss of its peers.
+            own = _unwinding_from(error) if self._fake else None
         if own is None:
             link.stopped = True
             return None

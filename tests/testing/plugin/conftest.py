@@ -2,9 +2,11 @@ import textwrap
 
 import pytest
 
-# pytester forgets the modules that a run inside it imports, and torch cannot be imported twice.
 import hyper_parallel.testing.plugin.controller  # noqa: F401
 from hyper_parallel.testing.ranks.launch import preload
+
+# pytester forgets the modules that a run inside it imports, and torch cannot be imported twice.
+preload()
 
 HEADER = """\
 import os, signal, sys, time, unittest, warnings
@@ -15,7 +17,6 @@ import pytest, torch, torch.distributed as dist
 @pytest.fixture
 def write(pytester, monkeypatch):
     """Write a test module whose own first line is line 3."""
-    preload()
     monkeypatch.setenv("COLUMNS", "200")
 
     def write(source, name="test_it"):

@@ -252,7 +252,8 @@ def test_selection_warnings_and_junit(pytester, write):
         @pytest.mark.filterwarnings("error")
         def test_warning(): warnings.warn("fatal")
     """)
-    pytester.runpytest("--junitxml=out.xml").assert_outcomes(passed=2, failed=2, warnings=3)
+    result = pytester.runpytest("--junitxml=out.xml", "-ojunit_family=xunit1")
+    result.assert_outcomes(passed=2, failed=2, warnings=3)
     cases = ElementTree.parse(pytester.path / "out.xml").findall(".//testcase")
     assert [case.find(".//property").get("value") for case in cases[:3]] == ["1", "2", "3"]
     assert cases[1].find("failure").get("message").startswith("ranks 0-1: AssertionError")
