@@ -135,7 +135,7 @@ def _make_handler(op: OpOverload) -> Handler:
         handler = _planned(operator, user_rules[op])
     elif special := handlers.special(operator):
         handler = _unplanned(special)
-    elif operator.name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")):
+    elif handlers.is_elementwise_on_lists(operator.name):
         one_by_one = _planned(operator, pointwise.elementwise)
         handler = _unplanned(functools.partial(handlers.foreach, operator, one_by_one))
     elif is_composite(op):

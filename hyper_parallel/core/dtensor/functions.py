@@ -1,5 +1,6 @@
 """`DTensor.__torch_function__`: what is seen, or done faster, above the dispatcher."""
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,10 @@ from hyper_parallel.core._torch import (
 )
 
 from . import fused
+from .alike import run_foreach
 from .dispatch import plans, remember, trace
 from .dtensor import DTensor, wrap
+from .handlers import is_elementwise_on_lists
 from .mirror import live_mirrors
 from .mixing import admit_plain_tensors, has_plain_tensor
 from .plan import arranged
@@ -143,6 +146,8 @@ def _make_handler(function: Callable) -> Handler:
     if not built_in and getattr(function, "__module__", None) != functional.__name__:
         return call_through
     name = function.__name__.removesuffix("_")
+    if is_elementwise_on_lists(name):
+        return functools.partial(run_foreach, call_through)
     name = _OPERATORS.get(name, name)
     packet = getattr(torch.ops.aten, name, None) if name[0] != "_" or name in rules else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
@@ -164,6 +169,7 @@ handlers: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _run_backward),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _run_tensor_split),
     functional.embedding: _run_embedding,
+    torch.is_complex: lambda _, args, kwargs: (args or [*kwargs.values()])[0].dtype.is_complex,
 }
 
 

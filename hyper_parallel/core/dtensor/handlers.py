@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .dtensor import DTensor, local_of, wrap, wrap_view
 from .placements import MAX
-from .plan import after_write, arranged
+from .plan import after_write
 from .route import move
 from .schema import Operator
 
@@ -109,6 +109,10 @@ def _refuse_collective(op: Any, *_: Any, **__: Any) -> None:
     raise NotImplementedError(f"{op} takes plain tensors; use redistribute, or pass to_local()")
 
 
+def is_elementwise_on_lists(name: str) -> bool:
+    return name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")) and name not in _SPECIAL
+
+
 def special(operator: Operator) -> Callable | None:
     if "c10d" in operator.op.namespace:
         return functools.partial(_refuse_collective, operator.op)
@@ -151,7 +155,7 @@ def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: A
         for index, output in zip(batch, outputs or (), strict=False):
             first = columns[0][index]
             if isinstance(first, DTensor):
-                output = wrap(arranged(output, first._layout), first._layout)
+                output = wrap(output.contiguous(), first._layout)
             results[index] = output
     for index in others:
         outputs = one_by_one(rows([index], lambda value: value, lambda value: value), kwargs)
@@ -167,4 +171,4 @@ def _lie_alike(row: Sequence[Tensor]) -> bool:
     for tensor in row:
         if tensor._layout is not layout if isinstance(tensor, DTensor) else tensor.ndim:
             return False
-    return layout.is_dense and not (layout.is_partial or layout.start) and bool(layout.grid.axes)
+    return layout.is_plain

@@ -166,6 +166,9 @@ class Layout:
             self.order = None if wide == sorted(wide) else tuple(order)
             dense = dense_stride(shape, order)
             self.is_dense = all(stride[dim] == dense[dim] for dim in wide)
+        # A pointwise operator on tensors of this layout gives another, from the shards alone.
+        contiguous = self.is_dense and self.order is None and not start
+        self.is_plain = contiguous and not self.is_partial and bool(grid.axes)
 
     @staticmethod
     def of(

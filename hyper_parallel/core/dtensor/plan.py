@@ -101,9 +101,14 @@ class Plan:
         )
         self.layouts: list[Layout | None] | None = None
         if self.idle or signature.meta:
-            self.sketch = self._run_on_meta(args, kwargs)
-            if not self.shapes_vary:
+            try:
+                self.sketch = self._run_on_meta(args, kwargs)
                 self.layouts = self._layouts(self.sketch, is_global=True)
+            except NotImplementedError:
+                if signature.meta or not grid.axes:
+                    raise
+                # With no meta kernel to give the shapes, the real one must take the empty shard.
+                self.idle = False
         self.kernel = operator.call
         self.local_arguments: dict[str, Any] = {}
         if not self.idle:
