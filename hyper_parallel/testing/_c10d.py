@@ -75,7 +75,7 @@ def register_inert_backend(name: str, batching: bool) -> None:
 
     devices = ["cpu", "cuda", *(["npu"] if hasattr(torch, "npu") else [])]
     dist.Backend.register_backend(name, create, extended_api=True, devices=devices)
-    FakeProcessGroup.supports_coalescing = batching  # type: ignore[assignment, misc]
+    FakeProcessGroup.supports_coalescing = batching  # type: ignore[assignment]
 
 
 def wrap_coalescing(start: Callable[[Any], bool], end: Callable[[Any], Any]) -> None:

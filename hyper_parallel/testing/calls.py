@@ -68,7 +68,8 @@ _group = dist.ProcessGroup.unbox
 
 def reduce_op_name(op: Any) -> str:
     """The name of a `ReduceOp`, boxed or not."""
-    return _REDUCE_OPS[op.op.value if type(op) is dist.ReduceOp else op.op()]
+    kind = op.op
+    return _REDUCE_OPS[kind() if callable(kind) else kind.value]
 
 
 def _all_reduce_coalesced(

@@ -87,7 +87,7 @@ class Controller:
         self, pool: Pool, item: pytest.Item, chosen: Plan, nextitem: pytest.Item | None
     ) -> Outcome:
         successor = self._successors.get(item) if nextitem else None
-        task = worker.Task(item.nodeid, successor and successor.nodeid)
+        task = worker.Task(item.nodeid, successor.nodeid if successor else None)
         debug = self._session.config.getoption("usepdb", False)
         job = Job(task, chosen.options, self._new_directory(), last=not successor, debug=debug)
         outcome = None

@@ -40,7 +40,7 @@ def for_hypothesis(item: pytest.Item, rank: Rank) -> Iterator[None]:
 
     with pytest.MonkeyPatch.context() as patch:
         test = getattr(item, "function", None)
-        own = getattr(test, "_hypothesis_internal_use_settings", hypothesis.settings.default)
+        own: Any = getattr(test, "_hypothesis_internal_use_settings", hypothesis.settings.default)
         seeded = own.derandomize or getattr(test, "_hypothesis_internal_use_seed", None) is not None
         if hypothesis.core.global_force_seed is None and not seeded:
             patch.setattr(hypothesis.core, "global_force_seed", rank.world.options.seed)

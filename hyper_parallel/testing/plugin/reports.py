@@ -86,7 +86,7 @@ def _load(item: pytest.Item, data: dict[str, Any]) -> pytest.TestReport:
 
 
 def _gravest(item: pytest.Item, results: dict[int, RankResult]) -> list[pytest.TestReport]:
-    phases = []
+    phases: list[pytest.TestReport] = []
     for when in _PHASES:
         made = [result.phases[when] for result in results.values() if when in result.phases]
         if made and (when != "call" or phases[0].passed):
@@ -172,7 +172,7 @@ def _attach_output(
         for section in sections:
             ranks_of.setdefault(section, []).append(seat.rank)
     for phase in phases:
-        so_far = _PHASES[: _PHASES.index(phase.when) + 1]  # type: ignore[arg-type]
+        so_far = _PHASES[: _PHASES.index(phase.when) + 1]
         phase.sections = [
             (f"{title} ({name_ranks(ranks)})", text)
             for (title, text), ranks in ranks_of.items()

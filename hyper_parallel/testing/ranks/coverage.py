@@ -44,7 +44,7 @@ class Recorder:
         self._new: Measured = {}
         self._context: str | None = None
         current = _current()
-        self._collector = current._collector if current else None
+        self._collector: Any = current._collector if current else None
         if current:
             current._auto_save = False
             static = self._collector.static_context

@@ -98,9 +98,9 @@ def acquire(options: Options, size: int) -> dict[str, str]:
 
 def _gather(device_type: str, count: int) -> bool:
     for name in _visible(device_type)[0]:
-        if len(_held) < count and name not in _held:
-            if file := _try_lock(f"{device_type}-{name}"):
-                _held[name] = file
+        wanted = len(_held) < count and name not in _held
+        if wanted and (file := _try_lock(f"{device_type}-{name}")):
+            _held[name] = file
     return len(_held) == count
 
 

@@ -97,9 +97,8 @@ class _Supervisor:
                     if not lone_failure:
                         return False
                     self._dismiss_failed_voters()
-            elif hub.waits or self._votes:
-                if self._all_still():
-                    return False
+            elif (hub.waits or self._votes) and self._all_still():
+                return False
             if time.monotonic() > self._deadline:
                 return True
         return False

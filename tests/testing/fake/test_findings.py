@@ -133,7 +133,7 @@ def test_calls_that_no_backend_takes(world):
     with pytest.raises(RuntimeError, match=r"ReduceOp\.BOR on torch\.float32"):
         dist.all_reduce(torch.ones(1), dist.ReduceOp.BOR)
     with pytest.raises(RuntimeError, match="two dtypes"):
-        dist.all_to_all_single(torch.ones(2), torch.ones(2).double())
+        dist.reduce_scatter_tensor(torch.ones(1), torch.ones(2).double())
 
 
 @pytest.mark.ranks(2, expect="unportable")

@@ -206,7 +206,15 @@ def test_hugging_face_llama_under_fsdp(world, checks):
 @on_ranks(2, 4)
 @pytest.mark.parametrize(
     "name",
-    "GPipe 1F1B LoopedBFS Interleaved1F1B InterleavedZeroBubble ZBVZeroBubble DualPipeV".split(),
+    [
+        "GPipe",
+        "1F1B",
+        "LoopedBFS",
+        "Interleaved1F1B",
+        "InterleavedZeroBubble",
+        "ZBVZeroBubble",
+        "DualPipeV",
+    ],
 )
 def test_pipeline_schedules(world, checks, name):
     single = name in ("GPipe", "1F1B")

@@ -36,9 +36,11 @@ def run(pytester, write):
         reports = {}
         for report in recorder.getreports("pytest_runtest_logreport"):
             name = report.nodeid.split("::", 1)[1]
-            if name not in reports or (reports[name].passed and report.when != "teardown"):
-                reports[name] = report
-            elif report.failed:
+            if (
+                name not in reports
+                or (reports[name].passed and report.when != "teardown")
+                or report.failed
+            ):
                 reports[name] = report
         return reports
 

@@ -193,7 +193,7 @@ def test_stale_meshes_never_reach_a_wrong_group(run):
         pytestmark = pytest.mark.ranks(4)
         kept = []
 
-        @pytest.mark.parametrize("before", [[], [[0, 3]], [[0, 1], [0, 1], [1, 2]], [], "twice", []])
+        @pytest.mark.parametrize("before", [[], [[0, 3]], [[0, 1], [1, 2]], [], "twice", []])
         def test_sum(world, before):
             if before == "twice":
                 before = world.mesh(a=2, b=2) and []

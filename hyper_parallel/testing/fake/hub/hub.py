@@ -24,7 +24,7 @@ from hyper_parallel.testing.findings import Evidence, Finding
 class _Loan:
     """The arena blocks of one meeting, which go back to their owners after the last reader."""
 
-    blocks: list[tuple[int, Piece]]
+    blocks: Sequence[tuple[int, Piece]]
     readers: int
 
 
@@ -122,7 +122,7 @@ class Hub:
             self._complete(matched)
 
     def _complete(self, matched: list[Meeting]) -> None:
-        finished = {}
+        finished: dict[Entry, None] = {}
         for meeting in matched:
             if meeting.index:
                 self._order.matched(meeting)

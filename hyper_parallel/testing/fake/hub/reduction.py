@@ -24,10 +24,7 @@ _OPERATIONS = {
     "BXOR": "bitwise_xor",
 }
 # numpy is quicker to call and starts no OpenMP pool, but lacks narrow floats or is slow on them.
-_NUMPY_DTYPES = {
-    name: numpy.dtype(name)
-    for name in "bool uint8 int8 int16 int32 int64 float32 float64 complex64 complex128".split()
-}
+_NUMPY_DTYPES = {dtype.name: dtype for dtype in map(numpy.dtype, "?BbhiqfdFD")}
 # A block of the total stays in the cache while every rank's part is added to it.
 _NUMPY_BLOCK_BYTES = 2**19
 _TORCH_BLOCK_BYTES = 2**15

@@ -122,8 +122,8 @@ class FakeBackend:
         """torch's own refuses every backend that is not named gloo."""
 
         def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> None:
-            chosen = group or dist.group.WORLD
-            if isinstance(chosen, dist.ProcessGroup) and chosen in self.groups:
+            chosen: Any = group or dist.group.WORLD
+            if chosen in self.groups:
                 chosen.monitored_barrier()
             else:
                 original(group, *args, **kwargs)

@@ -123,9 +123,8 @@ class Ownership:
                 return finding
         if not self._poisoned:
             return None
-        for depth, (site, values) in enumerate(used_values(error)):
-            # An outer frame may only have passed a buffer on, or something that holds one.
-            values = [value for value in values if not depth or not self._claims_on(value)]
+        for site, values, surely_read in used_values(error):
+            values = [value for value in values if surely_read or not self._claims_on(value)]
             for value in values:
                 for claim in self._claims_on(value):
                     return self._read_early([claim.what], "used the buffer at", site, error)

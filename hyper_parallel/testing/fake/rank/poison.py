@@ -88,10 +88,13 @@ def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
     return False
 
 
-def used_values(error: BaseException) -> Iterator[tuple[Site, list[Any]]]:
-    """For each user frame of a failure, innermost first: its place, and what its statement read."""
+def used_values(error: BaseException) -> Iterator[tuple[Site, list[Any], bool]]:
+    """For each user frame of a failure, innermost first: its place, the values that it may have
+    read, and whether it surely read them.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     places = traceback.extract_tb(error.__traceback__, limit=len(frames))
+    innermost = True
     for frame, place in reversed(list(zip(frames, places, strict=True))):
         site = Site(place.filename, place.lineno or 0, place.name)
         if not is_user_file(site.file):
@@ -102,7 +105,11 @@ def used_values(error: BaseException) -> Iterator[tuple[Site, list[Any]]]:
         names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in unread}
         scope = {**frame.f_globals, **frame.f_locals}
         followed = {node.attr for node in attributes}
-        yield site, [leaf for name in names for leaf in _leaves(scope.get(name), followed)]
+        names = names if nodes else set(frame.f_locals)  # There is no source.
+        values = [leaf for name in names for leaf in _leaves(scope.get(name), followed)]
+        # An outer frame may only have passed a value on.
+        yield site, values, innermost and bool(nodes)
+        innermost = False
 
 
 def _statement_at(site: Site, column: int | None) -> Iterator[ast.AST]:
