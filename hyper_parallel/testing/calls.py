@@ -69,7 +69,7 @@ _group = dist.ProcessGroup.unbox
 def reduce_op_name(op: Any) -> str:
     """The name of a `ReduceOp`, boxed or not."""
     kind = op.op
-    return _REDUCE_OPS[kind() if callable(kind) else kind.value]
+    return _REDUCE_OPS[kind.value if type(op) is dist.ReduceOp else kind()]
 
 
 def _all_reduce_coalesced(
