@@ -164,7 +164,10 @@ def test_the_rest_of_a_flat_buffer_is_free(world, x):
 
 
 def test_gathering_in_place(world, x):
-    dist.all_gather_into_tensor(x, x.chunk(3)[world.rank], async_op=True).wait()
+    share = x.chunk(3)[world.rank]
+    work = dist.all_gather_into_tensor(x, share, async_op=True)
+    assert share.tolist() == [world.rank + 1] * 2
+    work.wait()
     assert x.tolist() == [1, 1, 2, 2, 3, 3]
 
 
@@ -222,6 +225,23 @@ def test_a_functional_result_waits_when_it_is_used(x):
     total = funcol.all_reduce(x, "sum", dist.group.WORLD)
     x.zero_()  # The collective works on a copy.
     assert total.view(2, 3).tolist() == [[6] * 3] * 2
+
+
+@nccl_only
+def test_synchronising_the_device_covers_every_call(world, x):
+    dist.all_reduce(x, async_op=True)
+    torch.get_device_module(world.device).synchronize()
+    assert x[0] == 6
+
+
+def test_a_callback_chained_on_a_side_stream(world, x):
+    gpu = torch.get_device_module(world.device)
+    side = gpu.Stream()
+    side.wait_stream(gpu.current_stream())
+    with gpu.stream(side):
+        future = dist.all_reduce(x, async_op=True).get_future()
+        future = future.then(lambda done: done.value()[0].mul_(2))
+    assert future.wait()[0] == 12
 
 
 def test_a_collective_on_a_side_stream(world, x):

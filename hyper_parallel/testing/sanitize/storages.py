@@ -37,7 +37,7 @@ class EarlyFree(NamedTuple):
 
 
 class Block(weakref.ref):
-    """One storage. `home` is the stream that allocated it, or None if freeing it is always safe."""
+    """One storage. `home` is the stream that allocated it, or None to take any free as safe."""
 
     __slots__ = ("history", "home", "inherited", "key", "pinned", "recorded")
 
@@ -87,13 +87,13 @@ class Storages:
         self.fault: EarlyFree | None = None
 
     def block(self, storage: torch.UntypedStorage) -> Block:
-        """The block of `storage`. One not seen being made belongs to the default stream."""
+        """The block of `storage`. One that was not seen being made has no known home."""
         block = self.blocks.get(id(storage))
         if block is None:
             block = self.blocks[id(storage)] = Block(storage, self._collected)
             block.key = id(storage)
             block.pinned = is_pinned(storage)
-            block.home = None if block.pinned else self.device.default
+            block.home = None
             block.history = {}
             block.inherited = block.recorded = ()
         return block

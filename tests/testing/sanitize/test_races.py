@@ -169,6 +169,16 @@ def test_resizing_a_storage_that_another_stream_reads(resize):
         resize(x)
 
 
+def test_memory_allocated_out_of_sight_has_no_owner():
+    with sanitizer():
+        with side_stream():
+            with torch._C._DisableTorchDispatch():  # As inside gloo, or an Inductor kernel.
+                x = torch.ones(4)
+            x.sum()
+        del x
+        assert torch.ones(4).sum() == 4
+
+
 def prefetch(protect):
     side = Stream()
     for _ in range(3):
