@@ -24,8 +24,7 @@ def log_loss(loss):
     print(f"loss {loss.item():.3f}")
 
 
-def main():
-    dist.init_process_group("gloo")
+def train():
     rank, size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 64)
@@ -38,8 +37,9 @@ def main():
         optimizer.step()
     if rank == 0:
         log_loss(loss.detach())  # The bug: every rank must call this.
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    dist.init_process_group("gloo")
+    train()
+    dist.destroy_process_group()
