@@ -84,7 +84,8 @@ class Timeline:
         return f"M{round(left, 1):g} {round(top, 1):g}h{width:.4g}v{height:.3g}H{round(left, 1):g}"
 
     def _separate_bars(self, track: Track, lane: Lane) -> Iterator[Bar]:
-        for position, call in lane.items():
+        # Longest first, so that an asynchronous call does not hide those made meanwhile.
+        for position, call in sorted(lane.items(), key=lambda item: -self._extent(item[1])[1]):
             left, width = self._extent(call)
             took = "" if call.end is None else f", {human_seconds(call.end - call.start)}"
             title = f"rank {track.rank}, call {position + 1}: {describe(call)}{took}\n{call.site}"

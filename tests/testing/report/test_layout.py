@@ -73,6 +73,11 @@ def test_bars_lie_where_their_calls_did():
     assert timeline.ticks[-1] == (950, 2)
 
 
+def test_a_long_call_lies_under_a_short_one():
+    calls = [call("send", start=1, end=3), call("recv", start=2, end=9)]
+    assert [bar.kind for bar in timeline_of(trace([calls])).bars] == ["recv", "send"]
+
+
 def test_one_odd_call_shows_among_thousands():
     calls = [call("all_reduce", start=1 + n, end=2 + n) for n in range(5000)]
     calls[2500] = calls[2500]._replace(kind="barrier")
