@@ -1,13 +1,14 @@
 """Find the user's own source line behind a call that went through torch."""
 
 import ast
+import functools
 import importlib.util
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
 
@@ -40,26 +41,25 @@ _LIBRARIES = (
     "<",
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_verdicts: dict[str, bool] = {}
+_library_files: set[str] = set()
 
 
+@functools.cache
 def is_user_file(path: str) -> bool:
     """Whether `path` lies outside torch, pytest, this package and the standard library."""
-    verdict = _verdicts.get(path)
-    if verdict is None:
-        standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
-        generated = "torchinductor_" in path
-        verdict = _verdicts[path] = not (standard or generated or path.startswith(_LIBRARIES))
-    return verdict
+    standard = path.startswith(_STANDARD_LIBRARY) and "-packages" not in path
+    if standard or "torchinductor_" in path or path.startswith(_LIBRARIES):
+        _library_files.add(path)
+    return path not in _library_files
 
 
 def user_site() -> Site:
     """The innermost user frame of this thread."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        code: CodeType = frame.f_code
-        if _verdicts.get(code.co_filename) is not False and is_user_file(code.co_filename):
-            return Site(code.co_filename, frame.f_lineno, code.co_name)
+        file = frame.f_code.co_filename
+        if file not in _library_files and is_user_file(file):
+            return tuple.__new__(Site, (file, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
     return UNKNOWN_SITE
 

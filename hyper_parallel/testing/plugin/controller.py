@@ -1,6 +1,7 @@
 """Keep worlds warm, and run marked tests on them."""
 
 import functools
+import gc
 import itertools
 from pathlib import Path
 
@@ -38,6 +39,8 @@ class Controller:
             if not chosen.options.isolate and not chosen.skip:
                 self._successors[item] = upcoming.get(chosen.size)
                 upcoming[chosen.size] = item
+        # torch's objects stay for good, and walking them would slow every later collection.
+        gc.freeze()
         self._template = None
         if launch.can_fork(options, autograd_has_run=False):
             prepare = functools.partial(

@@ -39,15 +39,18 @@ class Link:
         self._queued.append(message)
 
     def tell(self, *message: Any) -> None:
+        self._send(message)
+
+    def _send(self, message: tuple[Any, ...]) -> None:
         with self._sending:
-            queued, self._queued = self._queued, []
-            queued.append(message)
-            self._channel.send(queued)
+            if self._queued:
+                message, self._queued = ("several", [*self._queued, message]), []
+            self._channel.send(message)
 
     def ask(self, message: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
         if not self.stopped:
-            self.tell(*message)
+            self._send(message)
             answer = self._channel.receive()
             if answer != "stop" and not self.stopped:
                 return answer

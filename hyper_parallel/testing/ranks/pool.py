@@ -8,7 +8,7 @@ import signal
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,17 +71,17 @@ class Pool:
         except OSError:
             pass  # A rank that is gone shows as such in `receive`.
 
-    def receive(self, seconds: float) -> list[tuple[int, list[Any] | None]]:
-        """The messages of each rank that has sent some; None for one that has died."""
-        arrived: list[tuple[int, list[Any] | None]] = []
+    def receive(self, seconds: float) -> Iterator[tuple[int, Any]]:
+        """Each message that has come, with its rank. `("death",)` stands for a rank's end."""
         for descriptor, _ in self._poll.poll(seconds * 1000):
             rank = self._rank_at[descriptor]
             try:
-                arrived.append((rank, self._channels[rank].read()))
+                messages = self._channels[rank].read()
             except EOFError:
                 self._poll.unregister(descriptor)
-                arrived.append((rank, None))
-        return arrived
+                messages = [("death",)]
+            for message in messages:
+                yield rank, message
 
     def signal(self, rank: int, number: int) -> None:
         if rank in self.pids:

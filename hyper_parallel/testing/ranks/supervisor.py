@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hyper_parallel.testing.fake.hub.hub import Hub
-from hyper_parallel.testing.findings import Finding, fold_findings
+from hyper_parallel.testing.findings import Evidence, Finding, fold_findings
 from hyper_parallel.testing.ranks import coverage, remains
 from hyper_parallel.testing.ranks.job import Job, Outcome
 from hyper_parallel.testing.ranks.link import STACK_SIGNAL, STOP_SIGNAL
@@ -63,6 +63,9 @@ class _Supervisor:
         hub_finding = self._hub.finding(self._all_still())
         deaths = self._deaths and remains.died(self._pool.seats, self._deaths, self._hub.waiting())
         timeout = self._time_out() if timed_out else None
+        if self._votes and not timed_out and not hub_finding:
+            evidence = [Evidence(rank, did) for rank, did in sorted(self._ended.items())]
+            hub_finding = Finding("deadlock", "some ranks left the examples early", evidence)
         if deaths or timeout or hub_finding or self._findings or self._errors:
             self._stop_all()
             self._decide(deaths or None, hub_finding or timeout)
@@ -73,13 +76,8 @@ class _Supervisor:
 
     def _pump(self) -> None:
         handlers = self._handlers
-        for rank, packets in self._pool.receive(_TICK_SECONDS):
-            if packets is None:
-                self._bury(rank)
-                continue
-            for packet in packets:
-                for message in packet:
-                    handlers[message[0]](rank, *message[1:])
+        for rank, message in self._pool.receive(_TICK_SECONDS):
+            handlers[message[0]](rank, *message[1:])
 
     def _watch(self) -> bool:
         """Serve the ranks until all are done, or the rest are not worth waiting for."""
@@ -176,7 +174,11 @@ class _Supervisor:
             outcome.ranks = sorted({line.rank for line in outcome.finding.evidence})
         outcome.kind = outcome.finding.kind
 
-    def _bury(self, rank: int) -> None:
+    def _on_several(self, rank: int, messages: list[tuple[Any, ...]]) -> None:
+        for name, *arguments in messages:
+            self._handlers[name](rank, *arguments)
+
+    def _on_death(self, rank: int) -> None:
         code = self._pool.reap(rank)
         if rank not in self._gone and not self._stopping and rank not in self._outcome.results:
             self._deaths[rank] = code

@@ -157,3 +157,21 @@ def test_the_finding_does_not_depend_on_which_rank_is_slow():
 
     messages = {str(failure_of(lambda world, s=slow: program(world, s), 4)) for slow in (0, 1)}
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "detail"),
+    [("other", "mismatch", "call 9 on [0-1]"), ("none", "deadlock", "agreed up to call 8")],
+)
+def test_a_fault_after_many_repeats_of_one_call(fault, kind, detail):
+    def program(world):
+        for step in range(5):
+            for size in (1, 2):
+                if (step, world.rank) == (4, 1) and fault == "none":
+                    return
+                value = torch.full((2 if (step, world.rank) == (4, 1) else size,), step + 0.0)
+                dist.all_reduce(value)
+                assert value[0] == 2 * step
+
+    failure = failure_of(program)
+    assert failure.kind == kind and detail in str(failure)

@@ -84,7 +84,7 @@ def _layout_fault(ops: Sequence[Op], group: Group) -> Finding | None:
 
 
 def _message_fault(meeting: Meeting) -> Finding | None:
-    send, receive = sorted(meeting.ops, key=lambda op: op.request.kind != "send")
+    send, receive = meeting.send_and_receive()
     sent, wanted = send.request, receive.request
     if sent.tag != wanted.tag:
         return Finding(
@@ -98,7 +98,11 @@ def _message_fault(meeting: Meeting) -> Finding | None:
         aspect = "dtype" if sent.dtype != wanted.dtype else "shape"
         headline = f"a send and its receive disagree on the {aspect}"
         return Finding("mismatch", headline, [send.evidence(), receive.evidence()])
-    return _layout_fault([send, receive], meeting.group)
+    return (
+        None
+        if sent.dim_order == wanted.dim_order
+        else _layout_fault([send, receive], meeting.group)
+    )
 
 
 class Creation(NamedTuple):

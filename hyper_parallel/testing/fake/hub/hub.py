@@ -13,6 +13,7 @@ from hyper_parallel.testing.fake.hub.agreement import Creation, creation_fault, 
 from hyper_parallel.testing.fake.hub.matcher import Entry, Group, Matcher, Meeting, Op
 from hyper_parallel.testing.fake.hub.ordering import GroupOrder, lonely_batch
 from hyper_parallel.testing.fake.hub.reduction import reduce_into
+from hyper_parallel.testing.fake.hub.replay import Plan, Replays
 from hyper_parallel.testing.fake.hub.routing import route
 from hyper_parallel.testing.fake.hub.stall import explain_stall, waiting
 from hyper_parallel.testing.fake.request import Piece, Request
@@ -38,8 +39,9 @@ class Hub:
         self._send = send
         self._matcher = Matcher(self._agree)
         self._order = GroupOrder()
+        self._replays = Replays(self._post_now)
         self._groups: dict[str, Group] = {}
-        self._plans: dict[tuple[int, int], tuple[Group, bool, list[Request]]] = {}
+        self._plans: dict[tuple[int, int], Plan] = {}
         self._cold: set[Group] = set()
         self._first_batches: dict[Group, Op] = {}
         self._creations: list[list[Creation]] = [[] for _ in range(size)]
@@ -55,6 +57,7 @@ class Hub:
             "group": self._declare,
             "plan": self._plan,
             "created": self._create,
+            "call": self._call,
             "post": self._post,
             "wait": self._wait,
             "poll": self._poll,
@@ -62,6 +65,7 @@ class Hub:
 
     def finding(self, stalled: bool) -> Finding | None:
         """The fault to report. `stalled` says that every rank is in `waits` or in `ended`."""
+        self._replays.release_all()
         if finding := creation_fault(self._creations, {}):
             return finding
         if self._refused:
@@ -74,6 +78,7 @@ class Hub:
         return explain_stall(self._matcher.entries.values(), self.waits, self._ended)
 
     def waiting(self) -> list[Evidence]:
+        self._replays.release_all()
         return [line for rank in sorted(self.waits) for line in waiting(self.waits[rank])]
 
     def _declare(
@@ -99,18 +104,44 @@ class Hub:
         return False
 
     def _plan(self, rank: int, number: int, key: str, batched: bool, requests: list[Any]) -> None:
-        self._plans[rank, number] = self._groups[key], batched, list(map(Request._make, requests))
+        plan = Plan(self._groups[key], batched, list(map(Request._make, requests)))
+        self._plans[rank, number] = plan
+
+    def _call(self, rank: int, number: int, plan_number: int, data: Piece, read: list[int]) -> None:
+        """One blocking operation, from a rank that has nothing else pending."""
+        if read:
+            self._return_loans(rank, read)
+        plan = self._plans[rank, plan_number]
+        op = plan.precedent
+        if op is None or not op.meeting.inline or plan.group.forming or self._order.lines[rank]:
+            self._post_now(rank, number, plan, True, [data])
+            return
+        self.waits[rank] = op.entry
+        if meeting := self._replays.hold(plan, op, number, data):
+            route(meeting, self._reduce)
+            for op in meeting.ops:
+                del self.waits[op.rank]
+                self._send(op.rank, (((op.entry.number, (op.result,), None, False),), ()))
 
     def _post(
         self, rank: int, number: int, plan: int, blocking: bool, data: list[Piece], read: list[int]
     ) -> None:
         if read:
             self._return_loans(rank, read)
-        group, batched, requests = self._plans[rank, plan]
+        self._post_now(rank, number, self._plans[rank, plan], blocking, data)
+
+    def _post_now(
+        self, rank: int, number: int, plan: Plan, blocking: bool, data: list[Piece]
+    ) -> None:
+        group, batched, requests = plan.group, plan.batched, plan.requests
+        if group in self._replays.held:
+            self._replays.release(group)
         entry, matched = self._matcher.post(rank, number, group, batched, requests, data)
         if blocking:
             entry.waited_at = requests[0].site
             self.waits[rank] = entry
+            if entry.ops[0].meeting.index and len(entry.ops) == 1:
+                plan.precedent = entry.ops[0]
         if group.rules.streams:
             for op in entry.ops:
                 if op.meeting.index:
@@ -126,8 +157,10 @@ class Hub:
         for meeting in matched:
             if meeting.index:
                 self._order.matched(meeting)
+            meeting.inline = all(type(op.data) is bytes for op in meeting.ops)
             route(meeting, self._reduce)
-            self._lend(meeting)
+            if not meeting.inline:
+                self._lend(meeting)
             for op in meeting.ops:
                 if not op.entry.unmatched:
                     finished[op.entry] = None
@@ -148,11 +181,10 @@ class Hub:
 
     def _lend(self, meeting: Meeting) -> None:
         blocks = [(op.rank, op.data) for op in meeting.ops if not isinstance(op.data, bytes)]
-        if blocks:
-            readers = [op for op in meeting.ops if op.result] or meeting.ops
-            loan = _Loan(blocks, len(readers))
-            for op in readers:
-                self._loans.setdefault((op.rank, op.entry.number), []).append(loan)
+        readers = [op for op in meeting.ops if op.result] or meeting.ops
+        loan = _Loan(blocks, len(readers))
+        for op in readers:
+            self._loans.setdefault((op.rank, op.entry.number), []).append(loan)
 
     def _return_loans(self, rank: int, read: list[int]) -> None:
         for number in read:
@@ -166,7 +198,7 @@ class Hub:
         rank, first = entry.rank, entry.ops[0]
         source = None
         if first.request.kind == "recv":
-            source = next(op.rank for op in first.meeting.ops if op is not first)
+            source = first.meeting.send_and_receive()[0].rank
         lent = (rank, entry.number) in self._loans
         self._notices[rank].append((entry.number, [op.result for op in entry.ops], source, lent))
         wait = self.waits.get(rank)

@@ -54,10 +54,16 @@ class Meeting:
     at_head: int = 0
     refused: bool = False
     matched: bool = False
+    # Whether all its data came inside the messages. The hub sets this at the match.
+    inline: bool = False
 
     @property
     def full(self) -> bool:
         return len(self.ops) == self.needs
+
+    def send_and_receive(self) -> tuple[Op, Op]:
+        first, second = self.ops
+        return (first, second) if first.request.kind == "send" else (second, first)
 
 
 @dataclass(eq=False, slots=True)

@@ -11,13 +11,13 @@ class GroupOrder:
     """Replay collectives as if each device ran one at a time. What is left over is a cycle."""
 
     def __init__(self) -> None:
-        self._lines: defaultdict[int, deque[Op]] = defaultdict(deque)
+        self.lines: defaultdict[int, deque[Op]] = defaultdict(deque)
         self._first_in_line: defaultdict[Meeting, int] = defaultdict(int)
         self._passed_over: dict[int, Op] = {}
 
     def posted(self, op: Op, blocking: bool) -> None:
         # A meeting of blocking calls that are all first in line cannot be part of a cycle.
-        if blocking and len(op.entry.ops) == 1 and not self._lines[op.rank]:
+        if blocking and len(op.entry.ops) == 1 and not self.lines[op.rank]:
             self._passed_over[op.rank] = op
         else:
             self._add(op)
@@ -29,7 +29,7 @@ class GroupOrder:
                 self._add(op)
 
     def _add(self, op: Op) -> None:
-        line = self._lines[op.rank]
+        line = self.lines[op.rank]
         line.append(op)
         if len(line) > 1:
             return
@@ -39,26 +39,26 @@ class GroupOrder:
             if self._first_in_line[meeting] == meeting.needs:
                 del self._first_in_line[meeting]
                 for member in meeting.ops:
-                    line = self._lines[member.rank]
+                    line = self.lines[member.rank]
                     line.popleft()
                     if line:
                         fronts.append(line[0].meeting)
 
     def cycle(self) -> Finding | None:
         """Call this once every collective has been matched."""
-        stuck = [rank for rank, line in self._lines.items() if line]
+        stuck = [rank for rank, line in self.lines.items() if line]
         if not stuck:
             return None
-        meeting = self._lines[min(stuck)][0].meeting
+        meeting = self.lines[min(stuck)][0].meeting
         held_back: dict[Meeting, Op] = {}
         while meeting not in held_back:
-            late = (op for op in meeting.ops if self._lines[op.rank][0] is not op)
+            late = (op for op in meeting.ops if self.lines[op.rank][0] is not op)
             op = held_back[meeting] = min(late, key=lambda op: op.rank)
-            meeting = self._lines[op.rank][0].meeting
+            meeting = self.lines[op.rank][0].meeting
         circle = list(held_back.values())[list(held_back).index(meeting) :]
         evidence = []
         for op in sorted(circle, key=lambda op: op.rank):
-            evidence += [self._lines[op.rank][0].evidence(), op.evidence("then ")]
+            evidence += [self.lines[op.rank][0].evidence(), op.evidence("then ")]
         return Finding(
             "unportable",
             f"ranks use groups in different orders, which can hang on {meeting.group.rules.name}",

@@ -10,7 +10,7 @@ from hyper_parallel.testing.fake.request import Piece
 def route(meeting: Meeting, reduce: Callable[[Sequence[Op]], Piece]) -> None:
     """Set each operation's `result`: pieces that fill its outputs from start to end."""
     if not meeting.index:
-        send, receive = sorted(meeting.ops, key=lambda op: op.request.kind != "send")
+        send, receive = meeting.send_and_receive()
         receive.result = [send.data]
         return
     by_rank = {op.rank: op for op in meeting.ops}

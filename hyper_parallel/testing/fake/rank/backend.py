@@ -76,10 +76,10 @@ class FakeBackend:
         if self._batches and (batch := self._batches.get(group)):
             batch.calls.append(call)
             return batch.work.boxed()
-        pending = Pending([call])
         if call.blocking:
-            self.engine.issue(pending, group, batched=False, blocking=True)
+            self.engine.run(call, group)
             return self._boxed_done
+        pending = Pending([call])
         work = pending.work = Work(self.engine, pending)
         self.engine.issue(pending, group, batched=False, blocking=False)
         return work.boxed()

@@ -67,6 +67,28 @@ class Engine:
         self.plans = Plans(rank, link)
         self.ownership = Ownership(rank)
 
+    def run(self, call: Call, group: FakeGroup) -> None:
+        """Make a blocking call. Most have nothing pending before them, and need no bookkeeping."""
+        __tracebackhide__ = True
+        if self._pending or self._sanitizer or len(call.parts) != 1 or threading.active_count() > 1:
+            self.issue(Pending([call]), group, batched=False, blocking=True)
+            return
+        ((inputs, outputs),) = call.parts
+        plan = self.plans.find(group, (call,), False)
+        data = self._stage(inputs, len(group.ranks))
+        number = self._count = self._count + 1
+        read, self._read = self._read, []
+        ((_, (pieces,), _, lent),), freed = self._link.ask(
+            ("call", number, plan.number, data, read)
+        )
+        self._write(outputs, pieces)
+        if lent:
+            self._read.append(number)
+        for block in freed:
+            self._region.free(block)
+        if call.on_done:
+            call.on_done()
+
     def issue(self, pending: Pending, group: FakeGroup, batched: bool, blocking: bool) -> None:
         __tracebackhide__ = True
         self._link.check_running()
@@ -95,10 +117,6 @@ class Engine:
             read, self._read = self._read, []
             if blocking and threading.active_count() == 1:
                 self._exchange(("post", number, plan.number, True, data, read))
-                # The commonest case has nothing to deliver before it, and nobody else to tell.
-                if len(self._pending) == 1 and self._sanitizer is None:
-                    self._deliver(pending, None)
-                    return
             else:
                 self._link.tell("post", number, plan.number, False, data, read)
             if group.rules.streams:
@@ -172,7 +190,9 @@ class Engine:
                     )
 
     def _stage(self, inputs: Sequence[Tensor], size: int) -> Piece:
-        chunks = list(map(buffers.read, inputs))
+        if len(inputs) == 1 and len(only := buffers.read(inputs[0])) * size <= _INLINE_BYTES:
+            return only.tobytes()
+        chunks = [only] if len(inputs) == 1 else list(map(buffers.read, inputs))
         nbytes = sum(map(len, chunks))
         if nbytes * size <= _INLINE_BYTES:
             return b"".join(chunks)
@@ -269,20 +289,21 @@ class Engine:
             for pending in done:
                 self._sanitizer.completed(pending.token)
 
+    def _write(self, targets: Sequence[Tensor], pieces: Sequence[Piece]) -> None:
+        if len(targets) == 1:
+            buffers.write(targets[0], list(map(self._arena.view, pieces)))
+        elif targets:
+            for target, piece in zip(targets, pieces, strict=True):
+                buffers.write(target, [self._arena.view(piece)])
+
     def _deliver(self, pending: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
         for claim in pending.claims:
             if finding := self.ownership.misused(claim, site):
                 self._link.report(finding)
             self.ownership.release(claim)
-        view = self._arena.view
         for index, pieces in enumerate(pending.pieces or ()):
-            targets = pending.targets[index]
-            if len(targets) == 1:
-                buffers.write(targets[0], list(map(view, pieces)))
-            elif targets:
-                for target, piece in zip(targets, pieces, strict=True):
-                    buffers.write(target, [view(piece)])
+            self._write(pending.targets[index], pieces)
         if pending.lent:
             self._read.append(pending.number)
         del self._pending[pending.number]
