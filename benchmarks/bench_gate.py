@@ -47,7 +47,6 @@ def make_project(root, files, ranks):
         data = CoverageData(str(root / f".coverage.{rank}"))
         data.set_context(f"rank {rank}")
         data.add_lines({str(path): ran for path in paths})
-        data.close()
 
 
 def rows():

@@ -63,8 +63,6 @@ def combine(
             data.update(part, map_path=names.__getitem__)
         except CoverageException as error:
             raise CannotJudge(f"cannot use {path.name}: {error}.", MEASURE_AGAIN) from error
-        finally:
-            part.close()
     measured = data.measured_files()
     if measured.isdisjoint(map(str, files)):
         raise CannotJudge(

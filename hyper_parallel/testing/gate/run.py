@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from coverage import Coverage, CoverageException
-from coverage.exceptions import NotPython
+from coverage.exceptions import ConfigError, NotPython
 
 from hyper_parallel.testing.gate.data import combine, fresh_data_files
 from hyper_parallel.testing.gate.errors import CannotJudge
@@ -27,7 +27,7 @@ def run_gate(**options: Any) -> bool:
         coverage = ParsingOnce()
         verdict, sources = _judge(project, settings, coverage)
         write_reports(output, verdict, coverage, sources)
-    except CoverageException as error:
+    except (CoverageException, ConfigError) as error:
         raise CannotJudge(str(error), "Check coverage.py's configuration.") from error
     except OSError as error:
         raise CannotJudge(
