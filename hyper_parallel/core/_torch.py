@@ -11,6 +11,8 @@ from torch.distributed import _functional_collectives, device_mesh
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.utils import _foreach_utils, _pytree
 
+from hyper_parallel.core._imports import when_imported
+
 functional_collectives = torch.ops._c10d_functional
 make_wrapper = torch.Tensor._make_wrapper_subclass
 no_torch_function = torch._C.DisableTorchFunctionSubclass
@@ -185,9 +187,12 @@ def own_parameters(module: torch.nn.Module) -> dict:
 
 def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:
     """Pass each function behind `StateDictOptions(full_state_dict=True)` through a wrapper."""
-    from torch.distributed.checkpoint import state_dict  # Slow to import.
 
-    functions = vars(state_dict)
-    functions["_gather_state_dict"] = partial(gather, functions["_gather_state_dict"])
-    for name in ("_distribute_state_dict", "_broadcast_state_dict"):
-        functions[name] = partial(distribute, functions[name])
+    def wrap(module: types.ModuleType) -> None:
+        functions = vars(module)
+        functions["_gather_state_dict"] = partial(gather, functions["_gather_state_dict"])
+        for name in ("_distribute_state_dict", "_broadcast_state_dict"):
+            functions[name] = partial(distribute, functions[name])
+
+    # Importing it here would take most of a second, and bring in torch's DTensor and FSDP.
+    when_imported("torch.distributed.checkpoint.state_dict", wrap)

@@ -2,7 +2,12 @@
 
 from hyper_parallel.core.fully_shard.api import fully_shard
 from hyper_parallel.core.fully_shard.hold import Hold, hold_unsharded
-from hyper_parallel.core.fully_shard.module import HSDPModule, UnshardHandle
+from hyper_parallel.core.fully_shard.module import (
+    FSDPModule,
+    HSDPModule,
+    UnshardHandle,
+    register_fsdp_forward_method,
+)
 from hyper_parallel.core.fully_shard.policies import (
     CPUOffloadPolicy,
     MixedPrecisionPolicy,
@@ -12,6 +17,7 @@ from hyper_parallel.core.fully_shard.state_dict import full_state_dict, load_ful
 
 __all__ = [
     "CPUOffloadPolicy",
+    "FSDPModule",
     "HSDPModule",
     "Hold",
     "MixedPrecisionPolicy",
@@ -21,4 +27,5 @@ __all__ = [
     "fully_shard",
     "hold_unsharded",
     "load_full_state_dict",
+    "register_fsdp_forward_method",
 ]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from torch import nn
@@ -35,12 +35,7 @@ class HSDPModule(nn.Module):
         return cls._unsharded_class(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        depth = len(self._hsdp_scheduler.calls)
-        try:
-            return super().__call__(*args, **kwargs)
-        except BaseException:
-            self._hsdp_scheduler.unwind(depth)
-            raise
+        return _run_or_unwind(self, super().__call__, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
@@ -133,6 +128,37 @@ class HSDPModule(nn.Module):
         for param in self._hsdp_unit.params:
             param.settle()
         return self
+
+
+FSDPModule = HSDPModule  # Torch's name.
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Make a method run as `module(...)` does. A module that is not sharded is left alone."""
+    if not isinstance(module, HSDPModule):
+        return
+    method = getattr(module, method_name, None)
+    if not callable(method) or isinstance(method, nn.Module):
+        raise ValueError(f"{type(module).__name__} does not have a method {method_name}")
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _before_forward(module, args, kwargs)
+        return _after_forward(module, args, method(*args, **kwargs))
+
+    @functools.wraps(method)
+    def as_forward(*args: Any, **kwargs: Any) -> Any:
+        return _run_or_unwind(module, run, args, kwargs)
+
+    setattr(module, method_name, as_forward)
+
+
+def _run_or_unwind(module: HSDPModule, run: Callable, args: tuple, kwargs: dict) -> Any:
+    depth = len(module._hsdp_scheduler.calls)
+    try:
+        return run(*args, **kwargs)
+    except BaseException:
+        module._hsdp_scheduler.unwind(depth)
+        raise
 
 
 def attach(module: nn.Module, unit: Unit, scheduler: HSDPScheduler) -> None:

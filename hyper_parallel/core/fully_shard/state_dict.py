@@ -1,16 +1,15 @@
 """Weights going out of a sharded model and into it."""
 
-from collections.abc import Callable, Mapping
-from functools import cache, partial
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from hyper_parallel.core import _torch
-from hyper_parallel.core.dtensor.dtensor import DTensor, local_of, wrap
+from hyper_parallel.core.dtensor.dtensor import DTensor
 from hyper_parallel.core.fully_shard.unit import Unit
+from hyper_parallel.core.whole_state import shard_like, whole
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,7 +24,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             if value.is_meta:
                 raise RuntimeError(f"'{key}' is on the meta device, and has no values to gather")
             if id(value) not in copies:
-                copies[id(value)] = value, _whole(value).to("cpu", copy=True)
+                copies[id(value)] = value, whole(value).to("cpu", copy=True)
             state[key] = copies[id(value)][1]
     return state
 
@@ -54,7 +53,7 @@ def load_full_state_dict(
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             problems.append(f"'{key}' must have shape {list(target.shape)}, got {found}")
             continue
-        shards[key] = _shard_like(target, value)
+        shards[key] = shard_like(target, value)
         if assign:
             home = meshes[0].device_type if meshes else "cpu"
             device = home if target.is_meta else target.device
@@ -66,7 +65,6 @@ def load_full_state_dict(
 
 def register_state_dict_hooks(unit: Unit) -> None:
     """A state dict holds shards, even a submodule's, and even while the unit is gathered."""
-    _teach_torchs_full_state_dict_option()
     owners = [site.module for param in unit.params for site in param.sites]
     for module in dict.fromkeys(owners):
         module.register_state_dict_pre_hook(partial(_before_save, unit))
@@ -83,50 +81,9 @@ def _before_load(unit: Unit, module: nn.Module, state: dict, prefix: str, *_: An
     unit.reshard()
     for name, param in _torch.own_parameters(module).items():
         if prefix + name in state:
-            state[prefix + name] = _shard_like(param, state[prefix + name])
+            state[prefix + name] = shard_like(param, state[prefix + name])
 
 
 def _after_load(unit: Unit, *_: Any) -> None:
     for param in unit.params:
         param.settle()
-
-
-@cache
-def _teach_torchs_full_state_dict_option() -> None:
-    """That option knows only torch's DTensor, and would pass our shards off as whole tensors."""
-    _torch.wrap_full_state_dict_option(_gather_for_torch, _distribute_for_torch)
-
-
-def _gather_for_torch(gather: Callable[..., dict], state: dict, **options: Any) -> dict:
-    def make_whole(value: Any) -> Any:
-        if not isinstance(value, DTensor):
-            return value
-        whole = _whole(value)
-        if options.get("ranks_only") and dist.get_rank() not in options["ranks_only"]:
-            return None
-        return whole.cpu() if options.get("cpu_offload") else whole
-
-    return gather(_torch.tree_map(make_whole, state), **options)
-
-
-def _distribute_for_torch(distribute: Callable, whole: dict, local: dict, **options: Any) -> None:
-    targets = dict(local)
-    distribute(whole, local, **options)
-    for key, value in local.items():
-        local[key] = _shard_like(targets.get(key), value)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return tensor.detach()
-    local = local_of(tensor).to(tensor.device_mesh.device_type)  # It may be offloaded.
-    return wrap(local, tensor._layout).full_tensor()
-
-
-def _shard_like(target: Any, value: Any) -> Any:
-    """`target`'s shard of `value`, if that is the whole tensor; otherwise `value`."""
-    is_plain = type(value) in (Tensor, nn.Parameter)
-    if not (isinstance(target, DTensor) and is_plain and value.shape == target.shape):
-        return value
-    block = target._layout.cut(value.detach())
-    return wrap(block.clone(memory_format=torch.contiguous_format), target._layout)
