@@ -115,6 +115,17 @@ def copy_lazy_flags(source: torch.Tensor, target: torch.Tensor) -> None:
         torch._C._set_neg(target, source.is_neg())
 
 
+def heeding_lazy_flags(kernel: Callable) -> Callable:
+    """Inside `__torch_dispatch__`, the conjugations that a kernel makes would be ignored."""
+    exclude, keys = torch._C._SetExcludeDispatchKeyGuard, torch._C.DispatchKey
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with exclude(keys.Conjugate, False), exclude(keys.Negative, False):
+            return kernel(*args, **kwargs)
+
+    return run
+
+
 def is_shared_gradient(grad: torch.Tensor) -> bool:
     """In a `Function.backward`: whether the engine holds `grad` for another node too."""
     return grad._use_count() > 1  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hyper_parallel.core._torch import (
+    OpOverload,
     any_requires_grad,
     call_without_torch_function,
     dispatch_mode_count,
@@ -23,7 +24,7 @@ from . import fused
 from .alike import run_foreach
 from .dispatch import plans, remember, trace
 from .dtensor import DTensor, wrap
-from .handlers import is_elementwise_on_lists
+from .handlers import compute_into, is_elementwise_on_lists
 from .mirror import live_mirrors
 from .mixing import admit_plain_tensors, has_plain_tensor
 from .plan import arranged
@@ -37,6 +38,13 @@ Handler = Callable[[Callable, Sequence[Any], dict[str, Any]], Any]
 def call_through(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if has_plain_tensor(args) or (kwargs and has_plain_tensor(kwargs.values())):
         args, kwargs = admit_plain_tensors(function, args, kwargs)
+    if kwargs and kwargs.get("out") is not None and not isinstance(function, OpOverload):
+        rest = {name: value for name, value in kwargs.items() if name != "out"}
+        # Some of torch's composite out= forms lose the write to a subclass, or need plain scratch.
+        if tensors_in(args, rest):
+            with no_torch_function():
+                compute_into(kwargs["out"], function.__name__, function, args, rest)
+            return kwargs["out"]
     return call_without_torch_function(function, (), args, kwargs)
 
 
@@ -50,7 +58,7 @@ def _run_fused(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) 
         args, kwargs = admit_plain_tensors(function, args, kwargs)
     with no_torch_function():
         plan = not in_forward_ad() and fused.plan_for(function, args, kwargs)
-        return plan.run(args, kwargs) if plan else function(*args, **kwargs)
+        return plan.run(args, kwargs) if plan else call_through(function, args, kwargs)
 
 
 def _run_matmul(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

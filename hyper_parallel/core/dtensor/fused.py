@@ -50,8 +50,10 @@ def _matmul(call: Call) -> Signature | None:
 def _einsum(call: Call) -> Signature | None:
     equation, arrow, output = call.equation.replace(" ", "").partition("->")
     terms = equation.split(",")
-    # With one operand the result may be a view.
-    if not len(terms) == len(call.tensors) > 1:
+    # With one operand the result may be a view, and with integers its dtype depends on the shapes.
+    if not len(terms) == len(call.tensors) > 1 or not all(
+        t.dtype.is_floating_point for t in call.tensors
+    ):
         return None
 
     def expand(term: str, dots: int) -> list[Any]:

@@ -12,7 +12,7 @@ from .dtensor import DTensor, local_of, wrap, wrap_view
 from .placements import MAX
 from .plan import after_write
 from .route import move
-from .schema import Operator
+from .schema import Operator, tensors_in
 
 aten: Any = torch.ops.aten
 
@@ -47,25 +47,28 @@ def _set(tensor: Tensor, source: Any = None, *_: Any, **__: Any) -> Tensor:
 def _write_out(operator: Operator, functional: Any, *args: Any, **kwargs: Any) -> Any:
     if functional is None:
         raise NotImplementedError(f"{operator.op} is not supported on DTensors; leave out out=")
-    outs = [kwargs.pop(name) for name in operator.outs]
-    if operator.name in ("sum", "nansum", "mean", "prod", "cumsum", "cumprod"):
-        kwargs["dtype"] = kwargs.get("dtype") or outs[0].dtype
-    results = functional(*args, **kwargs)
-    if isinstance(outs[0], list):
-        pairs = list(zip(outs[0], results, strict=True))
-    else:
-        pairs = list(zip(outs, results if len(outs) > 1 else [results], strict=True))
-    for out, result in pairs:
-        if not torch.can_cast(result.dtype, out.dtype):
+    outs = tuple(kwargs.pop(name) for name in operator.outs)
+    out = outs[0] if len(outs) == 1 else outs
+    if not tensors_in(args, kwargs):
+        kwargs.update(dtype=out.dtype, device=out.device)
+    compute_into(out, operator.name, functional, args, kwargs)
+    return out if operator.outputs else None
+
+
+def compute_into(out: Any, name: str, function: Callable, args: Any, kwargs: dict) -> None:
+    """What `function(*args, **kwargs, out=out)` does. `out` keeps its placements."""
+    if name in ("sum", "nansum", "mean", "prod", "cumsum", "cumprod"):
+        kwargs["dtype"] = kwargs.get("dtype") or out.dtype
+    results = function(*args, **kwargs)
+    pairs = [(out, results)] if isinstance(out, Tensor) else zip(out, results, strict=True)
+    for target, result in pairs:
+        if not torch.can_cast(result.dtype, target.dtype):
             raise RuntimeError(
-                f"result type {result.dtype} can't be cast to the desired output type {out.dtype}"
+                f"result type {result.dtype} can't be cast to the output type {target.dtype}"
             )
-        if out.shape != result.shape and not out.numel():
-            _become(out, torch.empty_like(result, dtype=out.dtype))
-        _resize(out, result.shape).copy_(result)
-    if not operator.outputs:
-        return None
-    return outs[0] if len(outs) == 1 else tuple(outs)
+        if target.shape != result.shape and not target.numel():
+            _become(target, torch.empty_like(result, dtype=target.dtype))
+        _resize(target, result.shape).copy_(result)
 
 
 def _unscale(grads: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core._torch import increment_version
+from hyper_parallel.core._torch import heeding_lazy_flags, increment_version
 
 from .dtensor import DTensor, local_of, wrap, wrap_view
 from .layout import Grid, Layout, dense_stride
@@ -121,6 +121,8 @@ class Plan:
         self.is_direct = self.kernel is operator.call and not (
             self.moves or self.idle or self.local_arguments or self.shapes_vary
         )
+        if any(tensor.dtype.is_complex for tensor in call.tensors):
+            self.kernel = heeding_lazy_flags(self.kernel)
         # Once it is known: the layout of the only result, if there is no more to do than wrap it.
         self.result: Layout | None = None
 

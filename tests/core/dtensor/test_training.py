@@ -221,6 +221,7 @@ def test_distributed_checkpoint_under_another_sharding(world):
 
 
 @pytest.mark.ranks(1)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_async_save(world):
     whole = values(world, 3, 5)
     x = place(whole, world.mesh(x=1), S0)

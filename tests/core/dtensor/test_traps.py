@@ -119,3 +119,9 @@ def test_what_models_do_needs_no_communication(world):
         (mixed.sum() + functional.embedding(tokens, table).sum()).backward()
     comm.assert_counts()
     assert (q.grad.placements, table.grad.placements) == ((S1,), (S0,))
+
+
+def test_a_kernel_that_conjugates_lazily(world):
+    whole = torch.view_as_complex(values(world, 2, 3, 2, 2))
+    for placement in (S0, S1):
+        assert_whole(place(whole, world.mesh(x=4), placement).pinverse(), whole.pinverse())

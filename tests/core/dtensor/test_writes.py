@@ -94,6 +94,12 @@ def test_out_forms(world):
     outs = torch.max(x, 0, out=(x.new_empty(2), x.new_empty(5, dtype=torch.long)))
     for ours, theirs in zip(outs, whole.max(0), strict=True):
         assert_whole(ours, theirs)
+    rank = x.new_zeros((), dtype=torch.long)
+    torch.linalg.matrix_rank(x, out=rank)
+    assert rank.item() == 4
+    torch.ops.aten.neg.out(x, out=out)
+    assert_whole(out, -whole)
+    assert_whole(torch.nn.init.eye_(out), torch.eye(4, 5, device=world.device))
     with pytest.raises(RuntimeError, match="can't be cast"):
         torch.add(x, x, out=x.long())
 
