@@ -21,10 +21,12 @@ def samples(ops, per_op, requires_grad=False):
     for op in ops:
         if requires_grad and not op.supports_autograd:
             continue
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = list(op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad))
+            found = list(
+                op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad, set_seed=False)
+            )
         found = [
             (index, arguments)
             for index, sample in enumerate(found)
@@ -59,7 +61,7 @@ def distributed(arguments, dim, mesh, library):
 
 
 def call(op, arguments):
-    torch.manual_seed(1)
+    torch.default_generator.manual_seed(1)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return op(*arguments[0], **arguments[1])

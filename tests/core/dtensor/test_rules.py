@@ -215,7 +215,7 @@ ROW_PEAKS = torch.ops.hyper_parallel_tests.row_peaks
 @pytest.fixture
 def no_user_rules():
     yield
-    dispatch.user_rules.clear()
+    dispatch.user_rules.pop(ROW_PEAKS.default, None)
     dispatch.forget_plans()
     dispatch._warn_once.cache_clear()
 
