@@ -50,9 +50,9 @@ def host_and_device(tensors, target):
     return host, torch.zeros(numel, device=target)
 
 
-def step_row(name, make, shapes):
+def step_row(name, make, shapes, **options):
     params = make_params(shapes)
-    plain, swap = make(params), swapped(make(params))
+    plain, swap = make(params), swapped(make(params), **options)
     host, mirror = host_and_device(swappable(plain), CPU)
 
     def step_and_copies():
@@ -71,14 +71,14 @@ def packing_row(name, make):
     return Row(f"packed step, {name}, 1,000 small", ours * 1e3, peer * 1e3, "ms", "unpacked", 2)
 
 
-def device_bytes(world, shapes):
+def device_bytes(world, make, shapes):
     """The state's size, the peak over two steps, and what a first step leaves on the device."""
     params = make_params(shapes, world.device)
-    swap = swapped(torch.optim.AdamW(params, fused=True))
+    swap = swapped(make(params))
     with world.memory() as steps:
         swap.step()
         swap.step()
-    swap = swapped(torch.optim.AdamW(params, fused=True))
+    swap = swapped(make(params))
     with world.memory() as between:
         swap.step()
         # A probe larger than any peak so far shows the level beneath it.
@@ -89,8 +89,8 @@ def device_bytes(world, shapes):
     return total, steps.peak_bytes - resident, between.peak_bytes - probe.nbytes - resident
 
 
-def memory_rows(name, shapes):
-    [(total, peak, between)] = run_ranks(device_bytes, 1, shapes)
+def memory_rows(name, make, shapes):
+    [(total, peak, between)] = run_ranks(device_bytes, 1, make, shapes)
     share = 2 / hp.SwapOptimizerConfig().swap_times * total
     yield Row(f"peak of state, {name}", peak / 2**20, share / 2**20, "MiB", "2/16 of it", 1 / 1.1)
     whole = total / 2**20
@@ -152,14 +152,18 @@ def accelerator_rows(target, shapes):
 def rows():
     torch.set_num_threads(1)
     models = {"transformer": transformer(256), "one tensor": [(2048, 2048)], "1,000 small": SMALL}
-    for name, shapes in models.items():
-        yield from memory_rows(name, shapes)
+    for optimizer, make in ADAMW.items():
+        for name, shapes in models.items():
+            yield from memory_rows(f"{optimizer}, {name}", make, shapes)
     yield sharded_muon_row("24 of 32 x 64", [(32, 64)] * 24)
     yield sharded_muon_row("4 of 192 x 384", [(192, 384)] * 4)
     for optimizer, make in ADAMW.items():
         for name, shapes in models.items():
             yield step_row(f"{optimizer}, {name}", make, shapes)
-        yield step_row(f"{optimizer}, tiny transformer", make, transformer(64, 2, 1000))
+        yield step_row(f"{optimizer}, 16 of 256 x 256", make, [(256, 256)] * 16)
+        for parts in (16, 2):
+            name = f"{optimizer}, tiny transformer in {parts}"
+            yield step_row(name, make, transformer(64, 2, 1000), swap_times=parts)
         yield packing_row(optimizer, make)
     yield step_row("Muon, 32 of 32 x 64", hp.Muon, [(32, 64)] * 32)
     if target := torch.accelerator.current_accelerator(check_available=True):

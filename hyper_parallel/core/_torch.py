@@ -2,13 +2,14 @@
 
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives, device_mesh
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
+from torch.optim.optimizer import _get_value
 from torch.utils import _foreach_utils, _pytree
 
 from hyper_parallel.core._imports import when_imported
@@ -20,6 +21,7 @@ any_requires_grad = torch._C._any_requires_grad
 call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+read_step_counter = _get_value
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 tree_flatten = _pytree.tree_flatten
@@ -61,6 +63,12 @@ def share_optimizer_hooks(wrapper: torch.optim.Optimizer, wrapped: torch.optim.O
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Tell the schedulers made for `optimizer` that its step has run."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+@cache
+def defaults_to_foreach(device: torch.device) -> bool:
+    """Whether an optimizer given neither `foreach` nor `fused` batches tensors on `device`."""
+    return device.type in _foreach_utils._get_foreach_kernels_supported_devices()
 
 
 def run_backward(
@@ -148,6 +156,9 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
 chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
+flatten_tensors = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+unflatten_tensors = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 

@@ -78,8 +78,16 @@ class ChainedOptimizer(DelegatingOptimizer):
         )
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for leaf in self.optimizers for group in leaf.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        if len(groups) != len(self.param_groups):
+            raise ValueError(f"the chain has {len(self.param_groups)} groups, not {len(groups)}")
+        remaining = iter(groups)
+        for leaf in self.optimizers:
+            leaf.param_groups = list(islice(remaining, len(leaf.param_groups)))
 
     @property
     def state(self) -> Mapping[Tensor, Any]:  # type: ignore[override]
@@ -112,7 +120,8 @@ class ChainedOptimizer(DelegatingOptimizer):
             first = 0
             for leaf in self.optimizers:
                 saved = leaf.state_dict()
-                joined["state"].update({first + i: entry for i, entry in saved["state"].items()})
+                for name, entry in saved["state"].items():
+                    joined["state"][first + name if isinstance(name, int) else name] = entry
                 for group in saved["param_groups"]:
                     numbers = [first + i for i in group["params"]]
                     joined["param_groups"].append({**group, "params": numbers})
@@ -131,7 +140,9 @@ class ChainedOptimizer(DelegatingOptimizer):
                     {**group, "params": [numbers[param] for param in group["params"]]}
                     for group in islice(remaining, len(leaf.param_groups))
                 ]
-                entries = {numbers[param]: state[param] for param in numbers if param in state}
+                entries: dict[Any, Any] = {numbers[p]: state[p] for p in numbers if p in state}
+                if leaf is self.optimizers[0]:  # It keeps what a trainer added under other names.
+                    entries |= {name: v for name, v in state.items() if isinstance(name, str)}
                 leaf.load_state_dict({"state": entries, "param_groups": groups})
                 check_loaded_groups(leaf)
 

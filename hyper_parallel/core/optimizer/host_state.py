@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core import device
+from hyper_parallel.core.optimizer.config import ADAM_KEYS, MUON_KEYS
 from hyper_parallel.core.optimizer.shards import MemoryOrder, from_shard, local
 
 
@@ -52,13 +53,12 @@ class HostState(_MappingMethods, dict[str, Any]):
         self.order, self.numel = MemoryOrder(shard), shard.numel()
         self.dtype, self.device = shard.dtype, shard.device
         self.pieces: list[Piece] = []
-        self.reassigned = self.handed_out = False
+        self.reassigned = self.handed_out = self.cuttable = False
+        self.updated = self.decayed = 0  # See Note [Unfinished steps].
 
     def is_current(self) -> bool:
         """Whether the pieces still describe this state and its parameter."""
-        return not self.reassigned and (
-            len(self.pieces) == 1 or local(self.param).stride() == self.order.strides
-        )
+        return not self.reassigned and local(self.param).stride() == self.order.strides
 
     def fill(self, key: str, value: Tensor | None) -> None:
         """Copy the local tensor `value` into host memory. `None` stands for zeros."""
@@ -82,10 +82,9 @@ class HostState(_MappingMethods, dict[str, Any]):
     def copy_of(self, key: str) -> Tensor:
         """A copy, on the host, of a swapped tensor."""
         self.fence.wait()
-        flat = device.host_empty(self.numel, self.dtype, self.device)
         if (given := dict.__getitem__(self, key)) is not None:
-            return from_shard(self.param, self.order.unflatten(flat).copy_(local(given)))
-        return self._join(key, flat)
+            return _host_copy(given)
+        return self._join(key, device.host_empty(self.numel, self.dtype, self.device))
 
     def _join(self, key: str, flat: Tensor) -> Tensor:
         for start, stop, host in self.pieces:
@@ -133,15 +132,26 @@ class HostState(_MappingMethods, dict[str, Any]):
         return OrderedDict, (), None, None, iter(snapshot(self).items())
 
 
+def _host_copy(tensor: Tensor) -> Tensor:
+    shard = local(tensor)
+    flat = device.host_empty(shard.numel(), shard.dtype, shard.device)
+    return from_shard(tensor, MemoryOrder(shard).unflatten(flat).copy_(shard))
+
+
 @torch.no_grad()
 def snapshot(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A plain copy that no later step changes, with each tensor where it is now."""
-    return {
-        key: state.copy_of(key)
-        if isinstance(state, HostState) and key in state.swapped
-        else cloned(state[key])
-        for key in state
-    }
+    """A plain copy that no later step changes.
+
+    State that is not swapped goes to the host too: torch's `set_optimizer_state_dict` refuses a
+    state dict that is spread over two devices.
+    """
+
+    def copy(key: str) -> Any:
+        if isinstance(state, HostState) and key in state.swapped:
+            return state.copy_of(key)
+        return _host_copy(state[key]) if key in ADAM_KEYS + MUON_KEYS else cloned(state[key])
+
+    return {key: copy(key) for key in state}
 
 
 def cloned(value: Any) -> Any:

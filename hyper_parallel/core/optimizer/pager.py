@@ -10,7 +10,9 @@ into them are therefore made once, and a packed transfer costs the host nothing 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -32,10 +34,10 @@ class Staged(NamedTuple):
     owner: HostState
     piece: Piece
     state: dict[str, Any]
-    transfers: list[Transfer]
+    staging: dict[str, Tensor]  # The swapped part of `state`, flat.
 
 
-Visit = tuple[list[Transfer], list[Staged]]
+Visit = tuple[list[Transfer], Callable[[], None]]  # What a partition moves, and its update.
 
 
 class Partition:
@@ -45,26 +47,33 @@ class Partition:
         by_dtype = defaultdict(list)
         for span in spans:
             by_dtype[span[0].dtype].append(span)
-        self.param_ids = [id(owner.param) for owner, _, _ in spans]
+        self._param_ids = [id(owner.param) for owner, _, _ in spans]
         self.nbytes = 0
         self._blocks: list[tuple[Tensor, int]] = []
         self._pieces: list[tuple[HostState, Piece]] = []
         for dtype, members in by_dtype.items():
             unit = max(1, ALIGNMENT // dtype.itemsize)
-            padded = [-((start - stop) // unit) * unit for _, start, stop in members]
-            numel = sum(n * len(span[0].swapped) for n, span in zip(padded, members, strict=True))
-            block, offset = device.pinned_empty(numel, dtype, target), 0
-            for (owner, start, stop), size in zip(members, padded, strict=True):
+            # Key by key, so that the state of neighbouring parameters is one flat tensor.
+            slots = defaultdict(list)
+            for owner, start, stop in members:
                 piece = Piece(start, stop, {})
-                for key in owner.swapped:
-                    piece.host[key] = block[offset : offset + stop - start]
-                    offset += size
                 owner.pieces.append(piece)
                 self._pieces.append((owner, piece))
+                for key in owner.swapped:
+                    slots[key].append((piece, -((start - stop) // unit) * unit))
+            numel = sum(padded for slot in slots.values() for _, padded in slot)
+            block, offset = device.pinned_empty(numel, dtype, target), 0
+            for key, slot in slots.items():
+                for piece, padded in slot:
+                    piece.host[key] = block[offset : offset + piece.stop - piece.start]
+                    offset += padded
             self._blocks.append((block, self.nbytes))
             self.nbytes += block.nbytes
 
-    def stage(self, buffer: Tensor) -> Visit:
+    def has_any(self, active: Container[int]) -> bool:
+        return any(param_id in active for param_id in self._param_ids)
+
+    def stage(self, buffer: Tensor) -> tuple[list[Transfer], list[Staged]]:
         """Lay this partition over a staging buffer: the packed transfers, and the pieces."""
         packed = [
             (block, buffer[offset : offset + block.nbytes].view(block.dtype))
@@ -74,12 +83,12 @@ class Partition:
         staged = []
         for owner, piece in self._pieces:
             state = {key: local(owner[key]) for key in owner if key not in owner.swapped}
-            transfers = []
+            staging = {}
             for key, host in piece.host.items():
                 flat = mirrors[host.dtype].narrow(0, host.storage_offset(), len(host))
                 state[key] = owner.order.unflatten(flat) if len(owner.pieces) == 1 else flat
-                transfers.append((host, flat))
-            staged.append(Staged(id(owner.param), owner, piece, state, transfers))
+                staging[key] = flat
+            staged.append(Staged(id(owner.param), owner, piece, state, staging))
         return packed, staged
 
 
@@ -94,54 +103,64 @@ class Pager:
         self._fetch_stream = device.new_stream(target)
         self._store_stream = device.new_stream(target)
         self._shape = min(2, len(partitions)), max(partition.nbytes for partition in partitions)
+        self.nbytes = self._shape[0] * self._shape[1]
         self._buffers: Tensor | None = None
-        self._layouts: dict[tuple[Partition, int], Visit] = {}
+        self._layouts: dict[tuple[Partition, int], tuple[list[Transfer], list[Staged]]] = {}
 
-    def run(self, active: Container[int], update: Callable[[list[Staged]], None]) -> None:
-        """Call `update` on each partition's pieces of the parameters whose ids are `active`."""
-        due = [p for p in self._partitions if any(i in active for i in p.param_ids)]
-        if not due:
-            return
+    def has_any(self, active: Container[int]) -> bool:
+        return any(partition.has_any(active) for partition in self._partitions)
+
+    @contextmanager
+    def staging(self) -> Iterator[Tensor]:
+        """The buffers, with memory behind them."""
         if (buffers := self._buffers) is None:
             buffers = torch.empty(self._shape, dtype=torch.uint8, device=self._device)
             self._buffers = buffers
         else:
-            buffers.untyped_storage().resize_(buffers.nbytes)
+            buffers.untyped_storage().resize_(self.nbytes)
         try:
-            visits = [self._visit(p, buffers, turn % 2, active) for turn, p in enumerate(due)]
-            self._pipeline(visits, update)
+            yield buffers
         except BaseException:
-            device.synchronize(self._device)  # Copies may be under way in either direction.
             # The traceback holds views of the buffers, so they must stay readable.
             self._buffers, self._layouts = None, {}
             raise
         buffers.untyped_storage().resize_(0)
 
-    def _visit(
-        self, partition: Partition, buffers: Tensor, side: int, active: Container[int]
-    ) -> Visit:
-        if (partition, side) not in self._layouts:
-            self._layouts[partition, side] = partition.stage(buffers[side])
-        transfers, pieces = self._layouts[partition, side]
-        pieces = [piece for piece in pieces if piece.param_id in active]
-        if not self._packed:
-            transfers = [transfer for piece in pieces for transfer in piece.transfers]
-        return transfers, pieces
+    def stage(
+        self, buffers: Tensor, active: Container[int]
+    ) -> Iterator[tuple[list[Transfer], list[Staged]]]:
+        """The transfers and pieces, partition by partition, of the parameters with these ids."""
+        due = [partition for partition in self._partitions if partition.has_any(active)]
+        for partition, side in zip(due, cycle((0, 1))):
+            if (partition, side) not in self._layouts:
+                self._layouts[partition, side] = partition.stage(buffers[side])
+            transfers, pieces = self._layouts[partition, side]
+            pieces = [piece for piece in pieces if piece.param_id in active]
+            if not self._packed:
+                transfers = [(s.piece.host[k], s.staging[k]) for s in pieces for k in s.staging]
+            yield transfers, pieces
 
-    def _pipeline(self, visits: list[Visit], update: Callable[[list[Staged]], None]) -> None:
+    def run(self, visits: list[Visit]) -> None:
+        try:
+            self._pipeline(visits)
+        except BaseException:
+            device.synchronize(self._device)  # Copies may be under way in either direction.
+            raise
+
+    def _pipeline(self, visits: list[Visit]) -> None:
         current = device.current_stream(self._device)
         # Earlier work may still use the buffers' memory, and includes the last step's write-back.
-        fetched = self._fetch(visits[0][0], after=device.record_event(self._device))
+        fetched = self._fetch(visits[0][0], after=device.record_event(self._device, current))
         stored = None
-        for turn, (transfers, pieces) in enumerate(visits):
+        for turn, (transfers, update) in enumerate(visits):
             current.wait_event(fetched)
             if turn + 1 < len(visits):
                 # The next partition takes the buffer that the previous one is leaving.
                 fetched = self._fetch(visits[turn + 1][0], after=stored)
             try:
-                update(pieces)
+                update()
             finally:  # An update that fails half way has already changed some parameters.
-                stored = self._store(transfers, after=device.record_event(self._device))
+                stored = self._store(transfers, after=device.record_event(self._device, current))
         current.wait_event(stored)  # The buffers' memory goes back to the current stream.
         self._fence.event = stored
 

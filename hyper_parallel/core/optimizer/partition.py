@@ -9,8 +9,10 @@ from typing import NamedTuple
 # Cuts fall on multiples of the widest stride of a CPU's vector loop. Each element then takes the
 # same path through a kernel, vector or scalar, as in the whole tensor, and so rounds alike.
 CUT_ELEMENTS = 64
+# A CPU shares a longer tensor among its threads, and their shares end anywhere.
+SERIAL_ELEMENTS = 32768
 # A partition may exceed its share by this much, where that saves cutting a tensor.
-SLACK = 0.02
+SLACK = 0.01
 
 
 class Item(NamedTuple):

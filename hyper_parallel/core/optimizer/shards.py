@@ -16,6 +16,8 @@ def is_distributed(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's shard, sharing memory with `tensor`. Call it with gradients off."""
+    if type(tensor) in _PLAIN:
+        return tensor
     if type(tensor) is DTensor:
         return local_of(tensor)
     return tensor.to_local() if is_distributed(tensor) else tensor
@@ -53,23 +55,21 @@ class MemoryOrder:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        self.strides = tensor.stride()
+        self.shape, self.strides = tensor.shape, tensor.stride()
         self._dims = sorted(range(tensor.ndim), key=lambda dim: -self.strides[dim])
         self._inverse = [self._dims.index(dim) for dim in range(tensor.ndim)]
-        self._shape = [tensor.shape[dim] for dim in self._dims]
-
-    def matches(self, tensor: Tensor) -> bool:
-        """Whether `tensor` fills a block of memory in this order."""
-        return tensor.permute(self._dims).is_contiguous()
+        self._sorted_shape = [tensor.shape[dim] for dim in self._dims]
+        self.is_dense = tensor.permute(self._dims).is_contiguous()
+        self.is_row_major = tensor.is_contiguous()
 
     def unflatten(self, flat: Tensor) -> Tensor:
-        return flat.view(self._shape).permute(self._inverse)
+        return flat.view(self._sorted_shape).permute(self._inverse)
 
     def elements(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        """A flat range of `tensor`: a view if it `matches`, else a copy of the rows concerned."""
+        """A flat range of `tensor`: a view if it is in this order, else a copy of some rows."""
+        if self.is_dense and tensor.stride() == self.strides:
+            return tensor.as_strided((stop - start,), (1,), tensor.storage_offset() + start)
         rows = tensor.permute(self._dims)
-        if rows.is_contiguous():
-            return rows.view(-1)[start:stop]
         width = rows.numel() // len(rows)
         first = start // width
         flat = rows[first : -(-stop // width)].reshape(-1)

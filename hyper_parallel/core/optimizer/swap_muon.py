@@ -6,15 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from hyper_parallel.core._torch import step_without_hooks
+from hyper_parallel.core.optimizer.adapter import Adapter, Group, State, Work
 from hyper_parallel.core.optimizer.config import MUON_KEYS
 from hyper_parallel.core.optimizer.muon import check_group
 from hyper_parallel.core.optimizer.shards import from_shard, is_distributed, shard_dims
-from hyper_parallel.core.optimizer.swap_optimizer_base import Adapter, Batch, Group, State
 
 
 class MuonAdapter(Adapter):
     keys = MUON_KEYS
-    elementwise = False
 
     def numel(self, param: Any) -> int:
         """The size of the largest shard. Updates communicate, so all ranks must partition alike."""
@@ -30,14 +29,14 @@ class MuonAdapter(Adapter):
     def new_state(self, param: Tensor, group: Group) -> State:
         return dict.fromkeys(self.keys)
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: list[Work]) -> None:
         # The same optimizer, knowing only this partition.
         part = object.__new__(type(self.optimizer))
         vars(part).update(vars(self.optimizer))
-        part.param_groups = [{**group, "params": [w[0] for w in work]} for group, work in batch]
+        part.param_groups = [work.group | {"params": work.params} for work in batch]
         part.state = {  # type: ignore[assignment]
             param: {key: from_shard(param, state[key]) for key in self.keys}
-            for _, work in batch
-            for param, _, state in work
+            for work in batch
+            for param, state in zip(work.params, work.states, strict=True)
         }
         step_without_hooks(type(part))(part)

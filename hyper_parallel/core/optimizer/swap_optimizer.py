@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Adam, Optimizer
 
 from hyper_parallel.core._torch import mark_stepped, share_optimizer_hooks, step_without_hooks
-from hyper_parallel.core.optimizer.config import SwapOptimizerConfig
+from hyper_parallel.core.optimizer.adapter import Adapter
+from hyper_parallel.core.optimizer.config import SwapOptimizerConfig, validate_state_keys
 from hyper_parallel.core.optimizer.delegating import (
     DelegatingOptimizer,
     StateDict,
@@ -21,7 +22,16 @@ from hyper_parallel.core.optimizer.host_state import cloned, snapshot
 from hyper_parallel.core.optimizer.muon import Muon
 from hyper_parallel.core.optimizer.swap_adam import AdamAdapter
 from hyper_parallel.core.optimizer.swap_muon import MuonAdapter
-from hyper_parallel.core.optimizer.swap_optimizer_base import Adapter, SwapEngine
+from hyper_parallel.core.optimizer.swap_optimizer_base import SwapEngine
+
+__all__ = [
+    "SwapOptimizer",
+    "SwapOptimizerConfig",
+    "is_muon_optimizer",
+    "is_swap_optimizer",
+    "swap_optimizer",
+    "validate_state_keys",
+]
 
 
 def _forwarded(name: str) -> Any:
@@ -75,7 +85,7 @@ class SwapOptimizer(DelegatingOptimizer):
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self) -> StateDict:
-        """torch's layout, as a copy that later steps leave alone. Swapped state is on the host."""
+        """torch's layout, as a copy that later steps leave alone. Its moments are on the host."""
 
         def copy_state(_: Optimizer, live: StateDict) -> StateDict:
             groups = [snapshot(group) for group in live["param_groups"]]

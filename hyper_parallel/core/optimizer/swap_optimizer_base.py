@@ -1,57 +1,47 @@
-"""The engine that both optimizer families share, and what it asks of their adapters."""
+"""The engine that both optimizer families share."""
 
-from abc import ABC, abstractmethod
+import signal
+import threading
+import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.nn import Parameter
 
-from hyper_parallel.core.optimizer.config import SwapOptimizerConfig
+from hyper_parallel.core.optimizer.adapter import Active, Adapter, ElementwiseAdapter, State, Work
+from hyper_parallel.core.optimizer.config import SwapOptimizerConfig, validate_state_keys
 from hyper_parallel.core.optimizer.host_state import Fence, HostState
-from hyper_parallel.core.optimizer.pager import Pager, Partition, Staged
+from hyper_parallel.core.optimizer.pager import Pager, Partition, Staged, Visit
 from hyper_parallel.core.optimizer.partition import Item, partition
-from hyper_parallel.core.optimizer.shards import (
-    from_shard,
-    is_distributed,
-    local,
-    placed_like,
-)
+from hyper_parallel.core.optimizer.runs import Run, plan_runs
+from hyper_parallel.core.optimizer.shards import from_shard, is_distributed, local, placed_like
 
-Group = dict[str, Any]
-State = dict[str, Any]
-Work = tuple[Tensor, Tensor, State]  # A parameter, its gradient, and its state's local tensors.
-Batch = list[tuple[Group, list[Work]]]
-Active = dict[int, tuple[int, Tensor, Tensor]]  # By `id(param)`: group index, parameter, gradient.
+# Room for an elementwise update's temporaries, as a share of the staging buffers. With the
+# partitions' slack, it keeps a step within 10% of two partitions.
+SCRATCH_SHARE = 0.085
+LEAST_SCRATCH_BYTES = 8 * 1024
 
 
-class Adapter(ABC):
-    """What is particular to one optimizer family."""
-
-    keys: ClassVar[tuple[str, ...]]  # The state that has its parameter's shape.
-    elementwise: ClassVar[bool]  # If so, the update takes local shards, or any range of them.
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-
-    def numel(self, param: Tensor) -> int:
-        """The size by which `param`'s state is placed."""
-        return local(param).numel()
-
-    @abstractmethod
-    def check(self, group: Group) -> None:
-        """Refuse a group that cannot be updated, before anything changes."""
-
-    @abstractmethod
-    def new_state(self, param: Tensor, group: Group) -> State:
-        """The state before a first update, with `None` for each tensor of zeros in `keys`."""
-
-    @abstractmethod
-    def update(self, batch: Batch) -> None:
-        """Run the optimizer's own update."""
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back: it could fall between a kernel and the note that it has run."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
 
 
 class SwapEngine:
@@ -64,7 +54,8 @@ class SwapEngine:
 
     def __init__(self, adapter: Adapter, config: SwapOptimizerConfig) -> None:
         self._adapter, self._optimizer, self._config = adapter, adapter.optimizer, config
-        self._keys = adapter.keys if config.state_keys is None else tuple(config.state_keys)
+        keys = validate_state_keys(config.state_keys)
+        self._keys = adapter.keys if keys is None else keys
         if foreign := [key for key in self._keys if key not in adapter.keys]:
             raise ValueError(
                 f"{type(self._optimizer).__name__} does not own the state_keys {foreign}; "
@@ -72,6 +63,10 @@ class SwapEngine:
             )
         self._swapped: dict[int, HostState] = {}
         self._pagers: list[Pager] = []
+        self._elementwise = isinstance(adapter, ElementwiseAdapter)
+        self._active: Active = {}  # Filled only during a step.
+        self._plans: dict[Pager, list[Visit]] = {}
+        self._planned_for: object = None
         for group in self._optimizer.param_groups:
             adapter.check(group)
         self._optimizer.state.update(self.adopt(self._optimizer.state))
@@ -87,7 +82,7 @@ class SwapEngine:
         adopted: dict[Tensor, State] = {}
         fences: dict[torch.device, Fence] = defaultdict(Fence)
         by_device: dict[torch.device, list[HostState]] = defaultdict(list)
-        for param in (p for group in self._optimizer.param_groups for p in group["params"]):
+        for group, param in ((g, p) for g in self._optimizer.param_groups for p in g["params"]):
             if not (state := states.get(param)) or param in adopted:
                 continue
             swapped = self.swapped_keys(param, state)
@@ -98,6 +93,9 @@ class SwapEngine:
             if swapped:
                 target = local(param).device
                 adopted[param] = entry = HostState(param, adopted[param], swapped, fences[target])
+                entry.cuttable = entry.order.is_dense and self._adapter.can_cut(group, local(param))
+                if isinstance(state, HostState) and state.is_current():
+                    entry.updated, entry.decayed = state.updated, state.decayed
                 by_device[target].append(entry)
 
         pagers = [
@@ -109,7 +107,7 @@ class SwapEngine:
             for key in entry.swapped:
                 value = states[entry.param][key]
                 entry.fill(key, None if value is None else local(placed_like(entry.param, value)))
-        self._swapped, self._pagers = swapped_states, pagers
+        self._swapped, self._pagers, self._plans = swapped_states, pagers, {}
         return adopted
 
     def _resident(self, param: Tensor, key: str, value: Any) -> Any:
@@ -130,7 +128,7 @@ class SwapEngine:
             Item(
                 self._adapter.numel(entry.param),
                 entry.dtype.itemsize * len(entry.swapped),
-                self._adapter.elementwise and entry.order.matches(local(entry.param)),
+                entry.cuttable,
             )
             for entry in entries
         ]
@@ -149,17 +147,27 @@ class SwapEngine:
     def step(self) -> None:
         active = self._gather()
         self._refresh(active)
-        resident: dict[int, list[Work]] = defaultdict(list)
         state = self._optimizer.state
-        for param_id, (group, param, grad) in active.items():
-            if is_distributed(param):
-                active[param_id] = group, *self._operands(param, grad)
-            if param_id not in self._swapped:
-                tensors = {key: local(value) for key, value in state[param].items()}
-                resident[group].append((*active[param_id][1:], tensors))
-        self._update(resident)
-        for pager in self._pagers:
-            pager.run(active, partial(self._update_staged, active))
+        resident = {
+            param_id: {key: local(value) for key, value in state[param].items()}
+            for param_id, (_, param, _) in active.items()
+            if param_id not in self._swapped
+        }
+        if self._elementwise:
+            for param_id, (group, param, grad) in active.items():
+                if type(param) is not Parameter and is_distributed(param):
+                    active[param_id] = group, local(param), local(placed_like(param, grad))
+        self._drop_stale_plans(active)
+        self._active = active
+        try:
+            # Other updates may wait for a peer, and that must stay interruptible.
+            with _interrupt_deferred() if self._elementwise else nullcontext():
+                for pager in self._pagers:
+                    if pager.has_any(active):
+                        self._page(pager)
+                self._update(resident)
+        finally:
+            self._active = {}
 
     def _gather(self) -> Active:
         """The parameters that have a gradient. Raises what the update would raise half way."""
@@ -200,27 +208,63 @@ class SwapEngine:
             if entry.handed_out:
                 entry.write_back()
 
-    def _operands(self, param: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-        if self._adapter.elementwise:
-            return local(param), local(placed_like(param, grad))
-        return param, grad
+    def _drop_stale_plans(self, active: Active) -> None:
+        """Plans depend on which parameters take part, and on the groups' switches."""
+        switches = [
+            [(name, value) for name, value in group.items() if value is True or value is None]
+            + [len(group["params"]), isinstance(group["lr"], Tensor), not group["weight_decay"]]
+            for group in self._optimizer.param_groups
+        ]
+        if (situation := (list(active), switches)) != self._planned_for:
+            self._plans, self._planned_for = {}, situation
 
-    def _update_staged(self, active: Active, pieces: list[Staged]) -> None:
-        work: dict[int, list[Work]] = defaultdict(list)
-        for param_id, owner, piece, state, _ in pieces:
-            group, param, grad = active[param_id]
-            if len(owner.pieces) > 1:
-                cut = partial(owner.order.elements, start=piece.start, stop=piece.stop)
-                param, grad, state = cut(param), cut(grad), dict(state)
-                for key in state.keys() - owner.swapped:
-                    if key in self._adapter.keys:
-                        state[key] = cut(state[key])
-                    elif key == "step" and piece.stop < owner.numel:
-                        state[key] = state[key].clone()  # Only the last piece counts the step.
-            work[group].append((param, grad, state))
-        self._update(work)
+    def _page(self, pager: Pager) -> None:
+        with pager.staging() as buffers:
+            # A plan is kept only if it is for whole steps, and on buffers that are kept too.
+            visits = self._plans.pop(pager, None)
+            reusable = visits is not None or not self._unfinished()
+            try:
+                visits = visits or self._plan(pager, buffers, self._active)
+                pager.run(visits)
+            except BaseException as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    traceback.clear_frames(error.__traceback__)  # They hold the temporaries.
+                # See Note [Unfinished steps]. If this fails too, the next step does it.
+                with suppress(Exception):
+                    if rest := self._plan(pager, buffers, self._unfinished()):
+                        pager.run(rest)
+                raise
+        if reusable:
+            self._plans[pager] = visits
 
-    def _update(self, work: dict[int, list[Work]]) -> None:
-        if work:
-            groups = self._optimizer.param_groups
-            self._adapter.update([(groups[index], work[index]) for index in work])
+    def _unfinished(self) -> Active:
+        begun = (i for i, entry in self._swapped.items() if entry.updated or entry.decayed)
+        return {param_id: self._active[param_id] for param_id in begun if param_id in self._active}
+
+    def _plan(self, pager: Pager, buffers: Tensor, active: Active) -> list[Visit]:
+        allowance = max(LEAST_SCRATCH_BYTES, int(SCRATCH_SHARE * pager.nbytes))
+
+        def update_of(pieces: list[Staged]) -> Callable[[], None]:
+            if isinstance(self._adapter, ElementwiseAdapter):
+                runs = plan_runs(self._adapter, pieces, active, allowance, self._config.packed_swap)
+                return partial(self._update_in_runs, runs)
+            return partial(self._update, {piece.param_id: piece.state for piece in pieces})
+
+        return [(moves, update_of(pieces)) for moves, pieces in pager.stage(buffers, active)]
+
+    def _update_in_runs(self, runs: list[Run]) -> None:
+        for run in runs:
+            run(self._active)
+
+    def _update(self, states: dict[int, State]) -> None:
+        """Update whole parameters, given their state by `id(param)`, in one call."""
+        batch: dict[int, Work] = {}
+        for param_id, state in states.items():
+            group, param, grad = self._active[param_id]
+            if group not in batch:
+                batch[group] = Work(self._optimizer.param_groups[group], [], [], [])
+            batch[group].params.append(param)
+            batch[group].grads.append(grad)
+            batch[group].states.append(state)
+        if batch:
+            self._adapter.update(list(batch.values()))

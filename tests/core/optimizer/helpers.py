@@ -1,11 +1,12 @@
 """Twin optimizers, one swapped and one plain, that are fed the same gradients."""
 
+import re
 from itertools import cycle
 
 import torch
 import torch.distributed.tensor as torch_dtensor
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 import hyper_parallel
@@ -88,14 +89,16 @@ def assert_same(plain, other):
     assert actual["param_groups"] == expected["param_groups"]
 
 
-class FailingUpdate(TorchDispatchMode):
-    """Runs out of memory at the last operation of `param`'s update."""
+class FailingUpdate(TorchFunctionMode):
+    """Raises at those operations of the update whose numbers are in `turns`."""
 
-    def __init__(self, param):
-        self.param = param
+    def __init__(self, turns):
         super().__init__()
+        self.turns, self.count = turns, 0
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten.addcdiv_.default and args[0] is self.param:
-            raise torch.OutOfMemoryError("no room")
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if re.search("mul|lerp|sqrt|div|fused|flatten_dense|foreach_copy", func.__name__):
+            self.count += 1
+            if self.count - 1 in self.turns:
+                raise torch.OutOfMemoryError("no room")
         return func(*args, **kwargs or {})

@@ -81,6 +81,17 @@ def test_a_load_that_the_last_leaf_refuses_is_undone_in_the_first(wrap):
     assert_same(plain, joined)
 
 
+def test_groups_may_be_assigned_and_added_state_is_saved():
+    joined, resumed = chain(swapped), chain(swapped)
+    joined.param_groups = [group | {"lr": 0.5} for group in joined.param_groups]
+    joined.optimizers[1].state["epoch"] = 3
+    resumed.load_state_dict(joined.state_dict())
+    assert [leaf.param_groups[0]["lr"] for leaf in resumed.optimizers] == [0.5, 0.5]
+    assert resumed.state["epoch"] == 3
+    with pytest.raises(ValueError, match="2 groups, not 0"):
+        joined.param_groups = []
+
+
 def test_bad_chains():
     params = make_params(MATRICES)
     with pytest.raises(ValueError, match="at least one"):

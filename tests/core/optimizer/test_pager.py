@@ -58,6 +58,15 @@ def test_only_the_chosen_keys_of_large_states_leave_the_device(world):
     assert pinned == [[], ["exp_avg_sq"], ["exp_avg_sq"]]
 
 
+@pytest.mark.ranks(1)
+def test_a_state_dict_is_on_the_host_even_where_the_state_is_not(world):
+    swap = swapped(AdamW(make_params([(3,), (5000,)], device=world.device)))
+    train(swap, steps=[0])
+    with world.memory() as memory:
+        saved = swap.state_dict()
+    assert memory.peak_bytes <= sum(state["step"].nbytes for state in saved["state"].values())
+
+
 class Transfers(TorchDispatchMode):
     def __init__(self, device):
         super().__init__()
@@ -129,7 +138,7 @@ def exercise_every_wait(world):
     swap.state_dict()
     swap.step()
     swap.state[params[0]]["exp_avg"].sum()
-    with pytest.raises(torch.OutOfMemoryError), FailingUpdate(params[1]):
+    with pytest.raises(torch.OutOfMemoryError), FailingUpdate(range(9, 99)):
         swap.step()
     for param in params:
         swap.state[param]["exp_avg"].zero_()

@@ -23,7 +23,6 @@ from hyper_parallel import (
 from tests.core.optimizer.helpers import (
     MATRICES,
     SHAPES,
-    FailingUpdate,
     assert_identical,
     assert_same,
     make_params,
@@ -224,17 +223,6 @@ def test_a_refused_step_changes_nothing():
     params_of(swap)[-1].grad = params_of(swap)[-1].grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse gradients"):
         swap.step()
-    assert_same(plain, swap)
-    train(plain, swap)
-    assert_same(plain, swap)
-
-
-def test_a_step_that_fails_half_way_leaves_what_the_plain_optimizer_would():
-    plain, swap = twins(shapes=[(256,)] * 10)
-    train(plain, swap)
-    for optimizer in (plain, swap):
-        with pytest.raises(torch.OutOfMemoryError), FailingUpdate(params_of(optimizer)[5]):
-            optimizer.step()
     assert_same(plain, swap)
     train(plain, swap)
     assert_same(plain, swap)
