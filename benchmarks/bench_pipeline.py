@@ -87,9 +87,33 @@ def make_bare_1f1b(world, width, rows):
     return last_rank if world.rank else first_rank
 
 
+def make_bare_loop(stages, width, rows):
+    """The floor on one rank: each microbatch through all the layers, and one backward."""
+    layers = nn.Sequential(*(make_layers(width) for _ in range(stages)))
+    batch = torch.randn(MICROBATCHES, 2, rows, width)
+    pairs = [pair.unbind() for pair in batch]
+
+    def step():
+        for x, target in pairs:
+            nn.functional.mse_loss(layers(x), target).backward()
+        layers.zero_grad()
+
+    return step
+
+
 def time_floor(world):
     steps = make_bare_1f1b(world, **SMALL), make_step(pipelining, "1F1B", world, **SMALL)
     return median_seconds(*steps, rounds=9, calls=3)
+
+
+def time_one_rank(world, names):
+    """Ours, torch's and the bare loop, with no data to move."""
+    results = {}
+    for name in names:
+        steps = [make_step(library, name, world, **SMALL) for library in (pipeline, pipelining)]
+        steps.append(make_bare_loop(STAGES_PER_RANK[name], **SMALL))
+        results[name] = median_seconds(*steps, rounds=21, calls=3)
+    return results
 
 
 def time_steps(world, names, size, calls):
@@ -138,7 +162,6 @@ def rows():
     for label, backend, ranks, chosen, size, calls, target in [
         ("small layers", "fake", RANKS, names, SMALL, 3, 2),
         ("small layers, gloo", "gloo", RANKS, some, SMALL, 3, 2),
-        ("small layers, one rank", "fake", 1, some, SMALL, 3, 2),
         ("large layers", "fake", RANKS, some, LARGE, 1, 1),
     ]:
         times = run_ranks(time_steps, ranks, chosen, size, calls, backend=backend)[0]
@@ -146,6 +169,11 @@ def rows():
             yield Row(f"{name} step, {label}", ours * 1e3, peer * 1e3, "ms", "torch", target)
     bare, peer = run_ranks(time_floor, RANKS)[0]
     yield Row("floor: 1F1B as a bare loop, small layers", bare * 1e3, peer * 1e3, "ms", "torch")
+    for name, seconds in run_ranks(time_one_rank, 1, some)[0].items():
+        ours, peer, bare = (each * 1e3 for each in seconds)
+        yield Row(f"{name} step, small layers, one rank", ours, peer, "ms", "torch", 2)
+        yield Row(f"floor: {name} as a bare loop, one rank", bare, peer, "ms", "torch")
+        yield Row(f"{name} time above the floor, one rank", ours - bare, peer - bare, "ms", "torch")
 
     peaks = run_ranks(peak_bytes, RANKS)
     for name in names:

@@ -95,6 +95,19 @@ def group_device(group: dist.ProcessGroup | None) -> torch.device:
     return torch.device(dist.distributed_c10d._get_object_coll_device(group) if group else "cpu")
 
 
+def post_together(group: Any, device: torch.device, calls: list[Callable[[], Any]]) -> list[Any]:
+    """`batch_isend_irecv` without its checks, which cost as much as a small layer.
+
+    Returns a work for each call. If the backend batches, they are all the same one.
+    """
+    if not group._get_backend(device).supports_coalescing:
+        return [call() for call in calls]
+    group._start_coalescing(device)
+    for call in calls:
+        call()
+    return [group._end_coalescing(device)] * len(calls)
+
+
 def schema_of(op: OpOverload) -> Any:
     return op._schema
 
@@ -205,6 +218,11 @@ def post_accumulate_hooks(param: torch.Tensor) -> dict | None:
 def own_parameters(module: torch.nn.Module) -> dict:
     """The dict in which `module` keeps its parameters, for swapping them without its checks."""
     return module._parameters
+
+
+def own_modules(module: torch.nn.Module) -> dict:
+    """`module`'s children by name. Unlike `named_children`, it keeps one that is there twice."""
+    return module._modules
 
 
 def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from hyper_parallel.core.pipeline.actions import ScheduleError
 from hyper_parallel.core.pipeline.layers import Keywords
+from hyper_parallel.core.pipeline.tie_watch import LooseEnds
 
 
 class Claim(NamedTuple):
@@ -18,6 +19,7 @@ class Claim(NamedTuple):
     has_loss: bool
     keywords: list[Keywords]
     ties: set[str]
+    loose_ends: list[LooseEnds]
 
 
 def gather_claims(claim: Claim, group: dist.ProcessGroup | None, ranks: int) -> list[Claim]:

@@ -1,157 +1,169 @@
-"""Carry packets from one rank to another.
+"""Carry packets from one stage to its neighbour on another rank.
 
 Note [Headers]
 A receiver must know the shapes before it can post a receive. Microbatches come in runs of equal
-shape, usually one run, or two if the batch does not divide. In each step, the first packet of a
-run goes after a header, which holds its description and where the runs break. All the others
-travel bare, one message for each tensor.
+shape, usually one run, or two if the batch does not divide. A header describes a run and says
+where the runs break. Both ends remember it, so later steps send one message for each tensor and
+nothing else.
+
+In each step the receiver posts for what it remembers, and looks at the first packet of each run
+before it posts anything more. If the run has changed, that packet is a decoy of the old shapes,
+and a new header and the real packet follow. A decoy starts with the mark from the latest header:
+96 random bits that serve once, so data cannot pass for one. A packet with no room for a mark gets
+a header in every step.
 """
 
-import pickle
+import math
+import secrets
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core._torch import root_mesh
-from hyper_parallel.core.pipeline.packet import Blank, Layout, Packet, Refusal, describe
+from hyper_parallel.core.pipeline.packet import Blank, Packet, Refusal, describe
+from hyper_parallel.core.pipeline.port import Parcel, Port
 
-HEADER_BYTES, LENGTH_BYTES = 512, 4
-
-
-class Port:
-    """This rank's end of the pipeline group: where received tensors are put."""
-
-    def __init__(self, group: Any, device: torch.device, meshes: Sequence[DeviceMesh]) -> None:
-        self.group, self.device, self.meshes = group, device, meshes
-        self._found: dict[Any, DeviceMesh] = {}
-
-    def send(self, tensor: Tensor, peer: int) -> tuple[dist.Work, Tensor]:
-        dense = tensor.resolve_conj().resolve_neg().contiguous().to(self.device)
-        return self.group.send([_as_real(dense)], peer, 0), dense
-
-    def receive(self, tensor: Tensor, peer: int) -> dist.Work:
-        return self.group.recv([_as_real(tensor)], peer, 0)
-
-    def send_header(self, header: Any, peer: int) -> list[tuple[dist.Work, Tensor]]:
-        body = pickle.dumps(header)
-        data = (len(body).to_bytes(LENGTH_BYTES, "little") + body).ljust(HEADER_BYTES, b"\0")
-        return [
-            self.send(torch.frombuffer(bytearray(part), dtype=torch.uint8), peer)
-            for part in (data[:HEADER_BYTES], data[HEADER_BYTES:])
-            if part
-        ]
-
-    def receive_header(self, peer: int) -> Any:
-        data = self._receive_bytes(HEADER_BYTES, peer)
-        overflow = LENGTH_BYTES + int.from_bytes(data[:LENGTH_BYTES], "little") - HEADER_BYTES
-        if overflow > 0:
-            data += self._receive_bytes(overflow, peer)
-        return pickle.loads(data[LENGTH_BYTES:])
-
-    def _receive_bytes(self, count: int, peer: int) -> bytes:
-        buffer = torch.empty(count, dtype=torch.uint8, device=self.device)
-        self.receive(buffer, peer).wait()
-        return bytes(buffer.tolist())
-
-    def assemble(self, local: Tensor, layout: Layout) -> Tensor:
-        key = layout.axes, layout.mesh_shape
-        if key not in self._found:
-            self._found[key] = self._find_mesh(*key)
-        stride = torch.empty(layout.shape, device="meta").stride()
-        return layout.kind.from_local(
-            local,
-            self._found[key],
-            layout.placements,
-            run_check=False,
-            shape=layout.shape,
-            stride=stride,
-        )
-
-    def _find_mesh(self, axes: tuple[str, ...] | None, shape: tuple[int, ...]) -> DeviceMesh:
-        for mesh in (*self.meshes, *map(root_mesh, self.meshes)):
-            if axes and set(axes) < set(mesh.mesh_dim_names or ()):
-                mesh = mesh[axes]
-            if (mesh.mesh_dim_names, tuple(mesh.shape)) == (axes, shape):
-                return mesh
-        raise ValueError(
-            f"a DTensor arrived from a mesh of shape {shape} with axes {axes}, and no parameter "
-            "of this rank is on such a mesh: name it with PipelineStage(..., mesh=)"
-        )
+MARK_BYTES = 16
 
 
-def _as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+class Channel:
+    """What both ends remember. `port` and `peer` are this end's."""
+
+    def __init__(self, port: Port, peer: int) -> None:
+        self.port, self.peer = port, peer
+        self.breaks: Sequence[int] = ()
+        self._mark = b""
+        self._descriptions: dict[int, Packet | Refusal] = {}
+        self._settled: set[int] = set()  # the runs known to hold for this step
+
+    def begin_step(self) -> None:
+        self._settled.clear()
+
+    def knows(self, microbatch: int) -> bool:
+        return bisect_right(self.breaks, microbatch) in self._settled
+
+    def _learn(self, microbatch: int, header: tuple[Any, ...]) -> None:
+        fields, is_refusal, breaks, self._mark = header
+        if breaks != self.breaks:
+            self.breaks, self._descriptions = breaks, {}
+        kind = Refusal if is_refusal else Packet
+        self._descriptions[bisect_right(breaks, microbatch)] = kind(*fields)
+
+    def _remembered(self, microbatch: int) -> Any:
+        return self._descriptions.get(bisect_right(self.breaks, microbatch))
+
+    def _settle(self, microbatch: int) -> None:
+        self._settled.add(bisect_right(self.breaks, microbatch))
+
+    def _allocate(self, description: Packet | Refusal) -> tuple[list[Any], list[Tensor]]:
+        """Leaves that fit `description`, and those of them that take a message."""
+        leaves, tensors = [], []
+        for leaf in () if isinstance(description, Refusal) else description.leaves:
+            if isinstance(leaf, Blank):
+                leaf = torch.empty(leaf.shape, dtype=leaf.dtype, device=self.port.device)
+                if leaf.numel():
+                    tensors.append(leaf)
+            leaves.append(leaf)
+        return leaves, tensors
 
 
-class Sender:
-    """One step's packets from one stage to a neighbour on rank `peer`."""
+class Sender(Channel):
+    def __init__(self, port: Port, peer: int, what: str) -> None:
+        super().__init__(port, peer)
+        self.what = what
+        self._in_flight: dict[int, list[Parcel]] = {}
 
-    def __init__(self, port: Port, peer: int, what: str, breaks: Sequence[int] = ()) -> None:
-        self.port, self.peer, self.what, self.breaks = port, peer, what, breaks
-        self.announced: dict[int, Packet | Refusal] = {}
-        self.in_flight: dict[int, list[tuple[dist.Work, Tensor]]] = {}
-
-    def send(self, microbatch: int, packet: Packet | Refusal) -> None:
+    def send(self, microbatch: int, packet: Packet | Refusal, breaks: Sequence[int] = ()) -> None:
+        """`breaks` must be the same throughout a step."""
         description, tensors = describe(packet)
-        run = bisect_right(self.breaks, microbatch)
-        sent = self.in_flight[microbatch] = []
-        if run not in self.announced:
-            header = tuple(description), isinstance(packet, Refusal), self.breaks
-            sent += self.port.send_header(header, self.peer)
-            self.announced[run] = description
-        elif description != self.announced[run]:
+        remembered = self._remembered(microbatch)
+        sent = self._in_flight[microbatch] = []
+        if not self.knows(microbatch):
+            carrier = _carrier(remembered)
+            if carrier is None or (description, breaks) != (remembered, self.breaks):
+                if carrier is not None:
+                    sent += self._send_decoy(remembered, carrier)
+                mark = secrets.token_urlsafe(12).encode()  # as ASCII, it is a NaN in no dtype
+                header = tuple(description), isinstance(packet, Refusal), breaks, mark
+                sent += self.port.send_header(header, self.peer)
+                self._learn(microbatch, header)
+            self._settle(microbatch)
+        elif description != remembered:
             raise ValueError(
                 f"{self.what} are {description[0]} for microbatch {microbatch}, but were "
-                f"{self.announced[run][0]} for an earlier one with inputs of the same shape. "
+                f"{remembered[0]} for an earlier one with inputs of the same shape. "
                 "If they depend on the data, give the schedule dynamic_shapes=True"
             )
         sent += [self.port.send(tensor, self.peer) for tensor in tensors if tensor.numel()]
 
     def retire(self, microbatch: int) -> None:
-        for work, _ in self.in_flight.pop(microbatch):
-            work.wait()
+        for parcel in self._in_flight.pop(microbatch):
+            parcel.wait()
+
+    def _send_decoy(self, description: Packet, carrier: int) -> list[Parcel]:
+        leaves, tensors = self._allocate(description)
+        for tensor in tensors:
+            tensor.zero_()
+        _front(leaves[carrier]).copy_(torch.tensor(list(self._mark), dtype=torch.uint8))
+        return [self.port.send(tensor, self.peer) for tensor in tensors]
 
 
-class Receiver:
-    """The other end of a `Sender`."""
-
+class Receiver(Channel):
     def __init__(self, port: Port, peer: int) -> None:
-        self.port, self.peer = port, peer
-        self.breaks: Sequence[int] = ()
-        self.announced: dict[int, Packet | Refusal] = {}
-        self.posted: dict[int, tuple[Packet | Refusal, list[Any], list[dist.Work]]] = {}
-
-    def knows(self, microbatch: int) -> bool:
-        return bisect_right(self.breaks, microbatch) in self.announced
+        super().__init__(port, peer)
+        self._posted: dict[int, tuple[Packet | Refusal, list[Any], list[Parcel]]] = {}
 
     def post(self, microbatch: int) -> None:
-        """Start receiving. This waits for a header unless the receiver `knows` the microbatch."""
-        if not self.knows(microbatch):
-            fields, is_refusal, self.breaks = self.port.receive_header(self.peer)
-            kind = Refusal if is_refusal else Packet
-            self.announced[bisect_right(self.breaks, microbatch)] = kind(*fields)
-        description = self.announced[bisect_right(self.breaks, microbatch)]
-        leaves, works = [], []
-        for leaf in () if isinstance(description, Refusal) else description.leaves:
-            if isinstance(leaf, Blank):
-                leaf = torch.empty(leaf.shape, dtype=leaf.dtype, device=self.port.device)
-                if leaf.numel():
-                    works.append(self.port.receive(leaf, self.peer))
-            leaves.append(leaf)
-        self.posted[microbatch] = description, leaves, works
+        """Start receiving. This waits for the sender unless the receiver `knows` the microbatch."""
+        if self.knows(microbatch):
+            self._post(microbatch)
+            return
+        if not self._arrives_unchanged(microbatch):
+            self._learn(microbatch, self.port.receive_header(self.peer))
+            self._post(microbatch)
+        self._settle(microbatch)
 
     def take(self, microbatch: int) -> Packet | Refusal:
-        description, leaves, works = self.posted.pop(microbatch)
+        description, leaves, parcels = self._posted.pop(microbatch)
         if isinstance(description, Refusal):
             return description
-        for work in works:
-            work.wait()
+        for parcel in parcels:
+            parcel.wait()
         for position, blank in enumerate(description.leaves):
             if isinstance(blank, Blank) and blank.layout:
                 leaves[position] = self.port.assemble(leaves[position], blank.layout)
         return Packet(leaves, description.differentiable, description.skeleton)
+
+    def _post(self, microbatch: int) -> None:
+        description = self._remembered(microbatch)
+        leaves, tensors = self._allocate(description)
+        parcels = [self.port.receive(tensor, self.peer) for tensor in tensors]
+        self._posted[microbatch] = description, leaves, parcels
+
+    def _arrives_unchanged(self, microbatch: int) -> bool:
+        carrier = _carrier(self._remembered(microbatch))
+        if carrier is None:
+            return False
+        self._post(microbatch)
+        _, leaves, parcels = self._posted[microbatch]
+        while parcels:
+            parcels.pop(0).wait()
+        if bytes(_front(leaves[carrier]).tolist()) != self._mark:
+            return True
+        del self._posted[microbatch]
+        return False
+
+
+def _carrier(description: Packet | Refusal | None) -> int | None:
+    """The position of the first leaf that can hold a mark."""
+    for position, leaf in enumerate(description.leaves if isinstance(description, Packet) else ()):
+        holds_any_bytes = isinstance(leaf, Blank) and leaf.dtype is not torch.bool
+        if holds_any_bytes and math.prod(leaf.shape) * leaf.dtype.itemsize >= MARK_BYTES:
+            return position
+    return None
+
+
+def _front(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)[:MARK_BYTES]

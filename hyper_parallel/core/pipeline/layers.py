@@ -5,12 +5,15 @@ The labels sit on modules, not on parameters, because sharding replaces paramete
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 NAMES, TIES = "_pipeline_names", "_pipeline_ties"
+
+Site = tuple[nn.Module, str]
+"""A module and the name of one of its own parameters."""
 
 
 def label_layers(model: nn.Module) -> None:
@@ -37,10 +40,12 @@ def tie_weight(module: nn.Module, name: str, key: str) -> None:
     vars(module.get_submodule(path)).setdefault(TIES, {})[attribute] = key
 
 
-def tied_weights(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+def labelled_ties(model: nn.Module) -> dict[str, list[Site]]:
+    sites = defaultdict(list)
     for module in model.modules():
         for attribute, key in vars(module).get(TIES, {}).items():
-            yield key, getattr(module, attribute)
+            sites[key].append((module, attribute))
+    return dict(sites)
 
 
 def call_arguments(output: Any) -> tuple[Any, ...]:

@@ -20,7 +20,6 @@ from hyper_parallel.core.pipeline.layers import call_arguments
 from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import map_leaves
 from hyper_parallel.core.pipeline.packet import Packet, Refusal, flatten, unflatten
-from hyper_parallel.core.pipeline.program import Program
 from hyper_parallel.core.pipeline.stage import PipelineStage
 
 
@@ -63,8 +62,9 @@ class Step:
         self._has_gradients: set[int] = set()
         self._weight_halves: dict[tuple[int, int], Callable[[], None]] = {}
 
-    def run(self, program: Program, on_finish: Callable[[int], None]) -> None:
+    def run(self, on_finish: Callable[[int], None]) -> None:
         """`on_finish(stage)` is called once a stage's last action is done and its result sent."""
+        program = self.mail.program
         last = {entry.stage: entry for entry in program if isinstance(entry, Action)}
         finished: list[int] = []
         for entry in program:

@@ -13,16 +13,17 @@ from hyper_parallel.core._torch import group_device
 from hyper_parallel.core.pipeline import draw, planners
 from hyper_parallel.core.pipeline.actions import F, Plan, Planner, ScheduleError, stage_ranks
 from hyper_parallel.core.pipeline.agreement import Claim, check_placement, gather_claims
-from hyper_parallel.core.pipeline.channel import Port
-from hyper_parallel.core.pipeline.layers import Keywords, Layers, tied_weights
+from hyper_parallel.core.pipeline.layers import Keywords, Layers, labelled_ties
 from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import Splitter, merge
 from hyper_parallel.core.pipeline.packet import Refusal, is_dtensor
+from hyper_parallel.core.pipeline.port import Port
 from hyper_parallel.core.pipeline.program import Program, lower
 from hyper_parallel.core.pipeline.replicas import reducing_once
 from hyper_parallel.core.pipeline.runtime import Batch, Step
 from hyper_parallel.core.pipeline.simulator import Timeline, simulate
 from hyper_parallel.core.pipeline.stage import PipelineStage
+from hyper_parallel.core.pipeline.tie_watch import join_ends, loose_ends
 from hyper_parallel.core.pipeline.tied import TiedWeights
 from hyper_parallel.core.pipeline.verifier import verify
 
@@ -66,12 +67,14 @@ class PipelineSchedule:
             "n_microbatches": n_microbatches,
             "dynamic_shapes": dynamic_shapes,
         }
+        self._tie_sites, loose = labelled_ties(self.module), loose_ends(layers.values())
         own = Claim(
             settings,
             stages=[s.stage_index for s in self.stages],
             has_loss=loss_fn is not None,
             keywords=[Keywords(layer) for layer in layers.values()],
-            ties={key for key, _ in tied_weights(self.module)},
+            ties=set(self._tie_sites),
+            loose_ends=[ends for ends, _ in loose],
         )
         self._claims = gather_claims(own, first.group, ranks)
         if settings["num_stages"] != [first.num_stages]:
@@ -86,7 +89,15 @@ class PipelineSchedule:
         self._training_program = verify(self.plan, first.num_stages, n_microbatches)[self._rank]
         self._home = stage_ranks(self.plan)
         check_placement(self._claims, self._home)
+
+        keys = join_ends([ends for claim in self._claims for ends in claim.loose_ends])
+        for claim in self._claims:
+            claim.ties.update(keys[ends] for ends in claim.loose_ends if ends in keys)
+        for ends, sites in loose:
+            if ends in keys:
+                self._tie_sites.setdefault(keys[ends], []).extend(sites)
         self._is_aligned = False
+        self._mailrooms: dict[bool, Mailroom] = {}
 
     @classmethod
     def stage_indices(cls, rank: int, ranks: int, num_stages: int) -> list[int]:
@@ -152,20 +163,19 @@ class PipelineSchedule:
         if self.loss_fn is not None and target is not None:
             loss_fn = functools.partial(self.loss_fn, **(loss_kwargs or {}))
         stages = {stage.stage_index: stage for stage in self.stages}
-        program = self._training_program if trains else self._forward_program
-        mail = Mailroom(program, self._home, self._port, batch.breaks)
+        mail = self._mailroom(trains)
+        mail.begin_step(batch.breaks)
         step = Step(stages, mail, batch, loss_fn, return_outputs)
 
         if not self._is_aligned:
-            self._tied().align()
+            self._tied.align()
             self._is_aligned = True
-        is_tied = trains and self._claims[self._rank].ties
         with (
             torch.set_grad_enabled(trains),
-            self._tied().summing() if is_tied else nullcontext(),
+            self._tied.summing() if trains and self._tie_sites else nullcontext(),
             reducing_once({i: stage.submod for i, stage in stages.items()}, trains) as holds,
         ):
-            step.run(program, on_finish=lambda index: holds[index].release())
+            step.run(on_finish=lambda index: holds[index].release())
             if step.refusal:
                 raise ValueError(step.refusal.reason)
         splitter.backward()
@@ -212,12 +222,20 @@ class PipelineSchedule:
             batch.targets = splitter.split("target", target)
         return batch
 
+    def _mailroom(self, trains: bool) -> Mailroom:
+        # Dynamic shapes are not worth remembering: each wrong guess costs a decoy.
+        if trains not in self._mailrooms or self.dynamic_shapes:
+            program = self._training_program if trains else self._forward_program
+            self._mailrooms[trains] = Mailroom(program, self._home, self._port)
+        return self._mailrooms[trains]
+
+    @functools.cached_property
     def _tied(self) -> TiedWeights:
         holders = {
             key: [rank for rank, claim in enumerate(self._claims) if key in claim.ties]
-            for key in self._claims[self._rank].ties
+            for key in self._tie_sites
         }
-        return TiedWeights(self.module, holders, self._rank, self._port)
+        return TiedWeights(self._tie_sites, holders, self._rank, self._port)
 
     @functools.cached_property
     def _forward_program(self) -> Program:

@@ -1,40 +1,49 @@
 """Keep the copies of a tied weight equal: one start, and one summed gradient."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hyper_parallel.core.pipeline.channel import Port, Receiver, Sender
-from hyper_parallel.core.pipeline.layers import tied_weights
+from hyper_parallel.core.pipeline.channel import Receiver, Sender
+from hyper_parallel.core.pipeline.layers import Site
 from hyper_parallel.core.pipeline.packet import Packet, is_dtensor, local_part
+from hyper_parallel.core.pipeline.port import Port
 
 
 class TiedWeights:
-    """`holders` gives the ranks that hold each key, in order."""
+    """For each key, `sites` gives this rank's uses, and `holders` the ranks with any, in order."""
 
     def __init__(
-        self, module: nn.Module, holders: Mapping[str, Sequence[int]], rank: int, port: Port
+        self,
+        sites: Mapping[str, Sequence[Site]],
+        holders: Mapping[str, Sequence[int]],
+        rank: int,
+        port: Port,
     ) -> None:
-        self.holders, self.rank, self.port = holders, rank, port
-        found: dict[str, dict[int, Any]] = {}
-        for key, weight in tied_weights(module):
-            found.setdefault(key, {})[id(weight)] = weight
-        # Autograd already sums for a weight that is one object on one rank.
-        self.copies = {
-            key: list(weights.values())
-            for key, weights in sorted(found.items())
-            if len(weights) > 1 or len(holders[key]) > 1
-        }
+        self.sites, self.holders, self.rank = sites, holders, rank
+        links = [(key, peer) for key in sites for peer in holders[key] if peer != rank]
+        self._senders = {(key, peer): Sender(port, peer, key) for key, peer in links}
+        self._receivers = {(key, peer): Receiver(port, peer) for key, peer in links}
+
+    def _copies(self) -> dict[str, list[Any]]:
+        copies = {}
+        for key, sites in sorted(self.sites.items()):
+            weights = list({id(w): w for w in itertools.starmap(getattr, sites)}.values())
+            # Autograd already sums for a weight that is one object on one rank.
+            if len(weights) > 1 or len(self.holders[key]) > 1:
+                copies[key] = weights
+        return copies
 
     @torch.no_grad()
     def align(self) -> None:
         """Give every copy the value of the first, which alone counts in a gradient norm."""
-        for key, copies in self.copies.items():
+        for key, copies in self._copies().items():
             first = self.holders[key][0]
             (value,) = self._exchange(key, [copies[0].detach()], sources=[first])
             for weight in copies[self.rank == first :]:
@@ -44,20 +53,20 @@ class TiedWeights:
     @contextmanager
     def summing(self) -> Iterator[None]:
         """Give every copy the sum of the gradients that the block gives to any of them."""
-        earlier = [(weight, weight.grad) for copies in self.copies.values() for weight in copies]
+        tied = self._copies()
+        earlier = [(weight, weight.grad) for copies in tied.values() for weight in copies]
         for weight, _ in earlier:
             weight.grad = None
         try:
             yield
-            for key in self.copies:
-                self._sum(key)
+            for key, copies in tied.items():
+                self._sum(key, copies)
         finally:
             for weight, grad in earlier:
                 if grad is not None:
                     weight.grad = grad if weight.grad is None else grad.add_(weight.grad)
 
-    def _sum(self, key: str) -> None:
-        copies = self.copies[key]
+    def _sum(self, key: str, copies: list[Any]) -> None:
         own = [weight.grad for weight in copies if weight.grad is not None]
         own = [grad.to_dense() if grad.is_sparse else grad for grad in own]
         grads = self._exchange(key, own, sources=self.holders[key])
@@ -73,11 +82,13 @@ class TiedWeights:
                 tensors += own
                 for peer in self.holders[key]:
                     if peer != self.rank:
-                        sender = Sender(self.port, peer, key)
+                        sender = self._senders[key, peer]
+                        sender.begin_step()
                         sender.send(0, Packet(own))
                         sender.retire(0)
             else:
-                receiver = Receiver(self.port, source)
+                receiver = self._receivers[key, source]
+                receiver.begin_step()
                 receiver.post(0)
                 tensors += cast(Packet, receiver.take(0)).leaves
         return tensors

@@ -27,8 +27,31 @@ pytestmark = pytest.mark.ranks(2, sanitize=True)
 @whole_and_split
 def test_shapes_change_between_steps(world, kind):
     case = Case(world, kind, blocks(4))
-    for shape in [(8,), (5, 3), (4, 1, 2), (8,)]:
+    for shape in [(8,), (9,), (10,), (4, 1, 2), (8,)]:
         case.check_step(*data(world, *shape))
+
+
+@pytest.mark.parametrize(("width", "warm", "changed"), [(4, 4, 8), (1, 6, 6)])
+def test_messages_of_a_warm_step_and_of_a_changed_one(world, width, warm, changed):
+    """Two runs of microbatches. The narrow ones have no room for a mark, and so keep headers."""
+    layers = [nn.Linear(WIDTH, width), nn.Linear(width, WIDTH)]
+    case = Case(world, Schedule1F1B, layers)
+    case.check_step(*data(world, 5))
+    case.schedule.eval(data(world)[0])
+    for rows, count in [(5, warm), (9, changed)]:
+        with CommMode() as comm:
+            case.check_step(*data(world, rows))
+        comm.assert_counts(send=count, recv=count)
+
+
+def test_what_a_stage_passes_on_may_change_while_its_input_does_not(world):
+    def start(linear, x):
+        return x > 0, linear(x).to(dtype), scale
+
+    layers = [Apply(start), Apply(lambda linear, mask, h, scale: linear(mask * h.float() * scale))]
+    case = Case(world, Schedule1F1B, layers, 2)
+    for dtype, scale in [(torch.float32, 2), (torch.float32, 3), (torch.float64, 3)]:  # noqa: B007
+        case.check_step(*data(world))
 
 
 @whole_and_split

@@ -128,7 +128,7 @@ def test_a_tied_weight_sharded_on_one_rank_only(world):
         with pytest.raises(ValueError, match=r"'0\.linear\.weight' differ.*all of them or none"):
             case.schedule.eval()
     else:
-        case.schedule._tied().align()
+        case.schedule._tied.align()
 
 
 @whole_and_split

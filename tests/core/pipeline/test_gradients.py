@@ -117,10 +117,12 @@ def test_traffic_is_one_message_a_microbatch_and_only_between_ranks(world, kind)
     for depth in (1, 3):
         case = Case(world, kind, blocks(2 * STAGES_PER_RANK[kind] * depth))
         assert all(stage.inner_depth == depth for stage in case.stages)
-        with CommMode() as comm:
-            case.schedule.step(x, target=target)
-        comm.assert_counts(send=crossings * (4 + 1), recv=crossings * (4 + 1))
-        comm.assert_bytes(send=crossings * (x.nbytes + 512), recv=crossings * (x.nbytes + 512))
+        for headers in (1, 0):
+            with CommMode() as comm:
+                case.schedule.step(x, target=target)
+            count, nbytes = crossings * (4 + headers), crossings * (x.nbytes + 512 * headers)
+            comm.assert_counts(send=count, recv=count)
+            comm.assert_bytes(send=nbytes, recv=nbytes)
 
 
 @pytest.mark.ranks(1)
