@@ -25,7 +25,7 @@ __getattr__, __all__ = lazy_exports(
         """,
         ".core.fully_shard": """
             fully_shard HSDPModule MixedPrecisionPolicy OffloadPolicy CPUOffloadPolicy
-            full_state_dict load_full_state_dict
+            full_state_dict load_full_state_dict FSDPModule register_fsdp_forward_method
         """,
         ".core.pipeline": """
             PipelineStage split_layers ScheduleGPipe Schedule1F1B ScheduleLoopedBFS

@@ -17,15 +17,6 @@ def live_groups() -> list[dist.ProcessGroup]:
     return list(c10d._world.pg_names)
 
 
-def group_count() -> int:
-    """torch names groups by counting them."""
-    return c10d._world.group_count
-
-
-def set_group_count(count: int) -> None:
-    c10d._world.group_count = count
-
-
 def show_backend_as(group: dist.ProcessGroup, name: str) -> None:
     """Set what `dist.get_backend` says."""
     c10d._world.pg_map[group] = (name, c10d._world.pg_map[group][1])

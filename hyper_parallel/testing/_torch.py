@@ -185,3 +185,11 @@ def version(tensor: torch.Tensor) -> int:
 
 def unwaited_functional_calls() -> int:
     return torch._C._distributed_c10d._get_work_registry_size()
+
+
+def inside_pipelining_warm_up() -> bool:
+    """Whether torch 2.11's pipelining is connecting the stages, with values that nobody reads."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_code.co_name.startswith("_initialize_stage"):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals["__name__"].startswith("torch.")

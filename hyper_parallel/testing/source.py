@@ -64,17 +64,13 @@ def user_site() -> Site:
     return UNKNOWN_SITE
 
 
-def syntax_at(file: str, line: int) -> list[ast.AST]:
-    """The syntax nodes that span a line, outermost first. Empty if the file is not Python."""
+@functools.lru_cache(maxsize=8)
+def syntax_of(file: str) -> ast.Module:
+    """Empty if the file is not Python."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        return ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
-        return []
-    return [
-        node
-        for node in ast.walk(tree)
-        if getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
-    ]
+        return ast.parse("")
 
 
 def raised_at(error: BaseException) -> Site:
@@ -83,3 +79,9 @@ def raised_at(error: BaseException) -> Site:
         if is_user_file(frame.f_code.co_filename):
             return Site(frame.f_code.co_filename, line, frame.f_code.co_name)
     return UNKNOWN_SITE
+
+
+def summarise(error: BaseException) -> str:
+    """`ValueError: the message`, even if the exception cannot print itself."""
+    message = str(traceback.TracebackException.from_exception(error))
+    return f"{type(error).__name__}: {message}".removesuffix(": ")

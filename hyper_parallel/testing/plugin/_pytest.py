@@ -1,6 +1,7 @@
 """The private parts of pytest that the plugin uses, in one place."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,17 @@ def restore_method_name(item: pytest.Item) -> bool:
     if isinstance(item, TestCaseFunction):
         item.name = item.originalname
     return isinstance(item, TestCaseFunction)
+
+
+def before_unittest_tear_down(item: Any, notify: Callable[[BaseException], object]) -> None:
+    """pytest hears of a unittest failure at once, but tells its hooks only after `tearDown`."""
+    original = item._addexcinfo
+
+    def add(raw: Any) -> None:
+        original(raw)
+        notify(item._excinfo[-1].value)
+
+    item._addexcinfo = add
 
 
 def tear_down_to(session: pytest.Session, item: pytest.Item | None) -> None:

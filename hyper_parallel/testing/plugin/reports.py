@@ -18,6 +18,7 @@ from hyper_parallel.testing.ranks.launch import Seat
 
 Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
+_MOST_CAUSES = 8
 _GRAVITY = {"passed": 0, "skipped": 1, "failed": 2}
 
 
@@ -120,7 +121,8 @@ def _own_failure(
                 f"{name_ranks(ranks)}: {cause.message}",
             )
         also = [
-            f"{name_ranks(r)} also failed, at {c.site.location}: {c.message}" for c, r in others
+            f"{name_ranks(r)} also failed, at {c.site.location}: {c.message}"
+            for c, r in others[:_MOST_CAUSES]
         ]
         report = next(phase for phase in phases if phase.when == cause.when)
         report.longrepr = _pytest.reword(

@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import pickle
 import sys
 import traceback
 import warnings
@@ -19,7 +20,7 @@ from hyper_parallel.testing.ranks.job import Job
 from hyper_parallel.testing.ranks.launch import Seat
 from hyper_parallel.testing.ranks.link import Stranded
 from hyper_parallel.testing.ranks.runtime import Rank
-from hyper_parallel.testing.source import Site, raised_at
+from hyper_parallel.testing.source import Site, raised_at, summarise
 
 # Whatever listens to these in a rank would print, or write files, a second time.
 _REPORTING_HOOKS = (
@@ -38,6 +39,8 @@ class Task(NamedTuple):
 
 
 class Cause(NamedTuple):
+    """Ranks with equal causes are folded. Only a message's first line counts."""
+
     when: str
     site: Site
     message: str
@@ -82,6 +85,15 @@ def serve(session: pytest.Session, seat: Seat) -> None:
     rank.serve(worker.execute, worker.leave)
 
 
+def _travels(value: object) -> bool:
+    """A conftest may hang anything on a report."""
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
 class Worker:
     def __init__(self, session: pytest.Session, rank: Rank) -> None:
         self._session, self._config, self._rank = session, session.config, rank
@@ -119,6 +131,7 @@ class Worker:
         world.test = RunningTest(item.path, item.name, item.nodeid)
         if _pytest.restore_method_name(item):
             item.cls.world = world  # type: ignore[attr-defined]
+            _pytest.before_unittest_tear_down(item, self._own_failure)
         with lockstep.for_hypothesis(item, self._rank):
             successor = self._items.get(task.successor or "")
             self._config.hook.pytest_runtest_protocol(item=item, nextitem=successor)
@@ -141,11 +154,13 @@ class Worker:
             self._rank.link.interruptible = False
         if call.excinfo is None:
             return
-        if call.excinfo.errisinstance(pytest.skip.Exception):
-            self._rank.ending = "skipped the test"
-            return
         error = call.excinfo.value
-        own = self._rank.fail(lockstep.unwrap(error))
+        own = self._own_failure(error)
+        if own is error and not self._rank.link.stopped:
+            return
+        if own is None and call.when == "teardown":
+            call.excinfo = None
+            return
         if own is None:
             try:
                 raise Stranded from None  # Nobody will read it, and this one formats quickly.
@@ -154,9 +169,18 @@ class Worker:
             return
         if own is not error:
             call.excinfo = pytest.ExceptionInfo.from_exception(own)
-        if self._result.cause is None:
-            message = f"{type(own).__name__}: {own}".removesuffix(": ")
-            self._result.cause = Cause(call.when, raised_at(own), message)
+        if self._result.cause is None and not isinstance(own, pytest.skip.Exception):
+            self._result.cause = Cause(call.when, raised_at(own), summarise(own).split("\n")[0])
+
+    def _own_failure(self, error: BaseException) -> BaseException | None:
+        """The exception to report for this rank, or None if the failure is another's."""
+        if isinstance(error, pytest.skip.Exception):
+            self._rank.ending = "skipped the test"
+            return error
+        # One rank's expected failure excuses the others' success.
+        if isinstance(error, pytest.fail.Exception) and str(error) == "Unexpected success":
+            return error
+        return self._rank.fail(lockstep.unwrap(error))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         result, when = self._result, str(report.when)
@@ -170,6 +194,7 @@ class Worker:
         if when in result.phases:
             return
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        data = {key: value for key, value in data.items() if _travels(value)}
         result.phases[when] = data | {
             "$report_type": "TestReport",
             "user_properties": [],

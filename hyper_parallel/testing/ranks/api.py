@@ -21,7 +21,7 @@ from hyper_parallel.testing.ranks.job import Job, Outcome
 from hyper_parallel.testing.ranks.pool import Pool
 from hyper_parallel.testing.ranks.runtime import Rank
 from hyper_parallel.testing.ranks.supervisor import run_job
-from hyper_parallel.testing.source import is_user_file
+from hyper_parallel.testing.source import is_user_file, summarise
 from hyper_parallel.testing.world import World
 
 
@@ -124,7 +124,7 @@ def _raised(error: BaseException) -> _Raised:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = None
-    return _Raised(f"{type(error).__name__}: {error}".removesuffix(": "), stack, pickled)
+    return _Raised(summarise(error), stack, pickled)
 
 
 def _explain(outcome: Outcome) -> str:

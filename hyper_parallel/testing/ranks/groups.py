@@ -1,10 +1,13 @@
 """The life of process groups in a warm rank.
 
-The default group lasts as long as the process. Any other is destroyed after the test that made
-it, unless a fixture of wider scope made it, and the next test's groups get the same names.
+No group is destroyed between tests, so a mesh that a cache or a global still holds never reaches
+a dead or wrong one. Instead a group is named for its members and arguments, and a later test that
+asks for the same group gets the same one. That bounds their number, and keeps torch's caches warm.
 """
 
+import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +23,8 @@ from hyper_parallel.testing.ranks.launch import Seat
 from hyper_parallel.testing.ranks.link import Link
 from hyper_parallel.testing.source import user_site
 
+# Past this many groups the process is replaced. Real ones hold sockets and device memory.
+_MOST_GROUPS = {"fake": 1024, "real": 64}
 # Holding on to a forked parent's groups keeps their destructors from joining its threads.
 _inherited: list[dist.ProcessGroup] = []
 
@@ -27,12 +32,12 @@ _inherited: list[dist.ProcessGroup] = []
 class Groups:
     def __init__(self, seat: Seat, link: Link, fake: FakeBackend | None) -> None:
         self._seat, self._link, self._fake = seat, link, fake
-        self._kept: set[dist.ProcessGroup] = set()
-        self._kept_count = 0
-        self._default: dist.ProcessGroup | None = None
-        self._defaults_made = self._tests_begun = 0
-        self._meanings: dict[str, Any] = {}
-        self._made: list[Any] = []
+        self._by_name: dict[str, tuple[dist.ProcessGroup, dist.Store]] = {}
+        self._defaults_made = self._creations = 0
+        # How often each group has been asked for: by this test, and by fixtures that outlive it.
+        self._asked: Counter[Any] = Counter()
+        self._reserved: Counter[Any] = Counter()
+        self._last_given: dict[Any, int] = {}
         if dist.is_initialized():
             _inherited.extend(_c10d.live_groups())
             dist.destroy_process_group()
@@ -43,78 +48,78 @@ class Groups:
         _c10d.wrap_group_creation(self._create)
 
     @property
-    def intact(self) -> bool:
-        """Whether the default group is still the one that this process began with."""
-        return dist.group.WORLD is self._default
+    def reusable(self) -> bool:
+        """False once a test has destroyed a group, which it may not have done on every rank."""
+        most = _MOST_GROUPS["fake" if self._fake else "real"]
+        return self._creations == len(_c10d.live_groups()) <= most
 
     def begin(self) -> None:
-        """Give a test the default group, and nothing that earlier tests made for themselves."""
-        self._tests_begun += 1
-        if self._default is None:
+        self._asked = self._reserved.copy()
+        if not dist.is_initialized():
             dist.init_process_group(BACKEND_NAME if self._fake else self._seat.options.backend)
-            self._default = dist.group.WORLD
-            self.keep(set())
-            return
-        for group in _c10d.live_groups():
-            if group not in self._kept:
-                dist.destroy_process_group(group)
-        _c10d.set_group_count(self._kept_count)
-        # Of two equal meshes, a cache may hold the one whose names the next test does not make.
-        if len(set(self._made)) < len(self._made):
-            self._forget()
-        self._made.clear()
+            self.reserve()
 
-    def keep(self, before: set[dist.ProcessGroup]) -> None:
-        """Let the groups made since `before` outlive this test."""
-        self._kept |= set(_c10d.live_groups()) - before
-        self._kept_count = _c10d.group_count()
-
-    def _forget(self) -> None:
-        self._meanings.clear()
-        _c10d.forget_meshes()
+    def reserve(self) -> None:
+        """Give the groups made so far to no later test, since a fixture goes on using them."""
+        self._reserved = self._asked.copy()
 
     def _create(self, original: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        seat, name, asked = self._seat, arguments["group_name"], str(arguments["backend"])
-        members = tuple(arguments["global_ranks_in_group"])
-        if not members:
-            if asked == "fake":  # torch's own, which moves no data.
-                return original(**arguments)
-            self._check_default(arguments["group_rank"], arguments["group_size"])
-            self._defaults_made += 1
-        # torch's caches hold meshes, which find their groups by name. They stay warm for as long
-        # as each name means what it meant in earlier tests.
-        meaning = (members, asked, arguments.get("group_desc"))
-        self._made.append(meaning)
-        if self._meanings.setdefault(name, meaning) != meaning:
-            self._forget()
-            self._meanings[name] = meaning
-        prefix = f"{self._tests_begun}.{self._defaults_made}"
-        arguments["store"] = dist.PrefixStore(prefix, arguments["store"])
-        if self._fake is None or asked == "fake":
+        backend, members = str(arguments["backend"]), tuple(arguments["global_ranks_in_group"])
+        if backend == "fake":  # torch's own, which moves no data.
             return original(**arguments)
-        if members and name.isdigit():  # Other names are for groups that only members make.
-            backend = None if asked == BACKEND_NAME else asked
-            self._link.tell("created", Creation(members, backend, user_site()))
-        arguments |= {"backend": dist.Backend(BACKEND_NAME), "device_id": None}
-        group, store = original(**arguments)
-        if isinstance(group, dist.ProcessGroup):
-            side_channel = bool(members) and asked == "gloo"
-            rules = RULES["gloo" if side_channel else seat.options.target]
-            ranks = members or tuple(range(seat.size))
-            # Ranks that disagree on how a group was made must not meet in it.
-            key = f"{name}/{prefix}/{hash(ranks):x}"
-            label = f"[{spans(ranks)}]"
-            if any(other.ranks == ranks for other in self._fake.groups.values()):
-                label += f" (group {name[:6]})"
-            self._fake.groups[group] = FakeGroup(key, ranks, rules, label)
-            if side_channel:
-                _c10d.show_backend_as(group, asked)
-        return group, store
+        if not members:
+            self._begin_default(arguments["group_rank"], arguments["group_size"])
+        else:
+            # torch counts the groups that all ranks make, and hashes those that only members do.
+            if self._fake and arguments["group_name"].isdigit():
+                named = None if backend == BACKEND_NAME else backend
+                self._link.tell("created", Creation(members, named, user_site()))
+            details = (arguments.get(name) for name in ("group_desc", "timeout", "pg_tag"))
+            arguments["group_name"] = self._name((members, backend, *details))
+        name = arguments["group_name"]
+        made = self._by_name.get(name)
+        if made is None or made[0] not in _c10d.live_groups():
+            arguments["store"] = dist.PrefixStore(str(self._defaults_made), arguments["store"])
+            if self._fake:
+                arguments |= {"backend": dist.Backend(BACKEND_NAME), "device_id": None}
+            made = original(**arguments)
+            if not isinstance(made[0], dist.ProcessGroup):
+                return made
+            self._by_name[name] = made
+            self._creations += 1
+        if self._fake:
+            self._fake.groups[made[0]] = self._describe(made[0], name, members, backend)
+        return made
 
-    def _check_default(self, rank: int, size: int) -> None:
+    def _name(self, meaning: tuple[Any, ...]) -> str:
+        turn = self._asked[meaning]
+        self._asked[meaning] += 1
+        # Of two equal meshes on different groups, ranks must not find different ones cached.
+        if self._last_given.setdefault(meaning, turn) != turn:
+            self._last_given[meaning] = turn
+            _c10d.forget_meshes()
+        return hashlib.blake2b(repr((meaning, turn)).encode(), digest_size=8).hexdigest()
+
+    def _describe(
+        self, group: dist.ProcessGroup, name: str, members: tuple[int, ...], backend: str
+    ) -> FakeGroup:
+        ranks = members or tuple(range(self._seat.size))
+        self._asked[ranks] += 1
+        label = f"[{spans(ranks)}]"
+        if self._asked[ranks] > 1:
+            label += f" (group {self._asked[ranks]})"
+        target = self._seat.options.target
+        if members and backend == "gloo":
+            target = backend
+            _c10d.show_backend_as(group, backend)
+        return FakeGroup(f"{self._defaults_made}/{name}", ranks, RULES[target], label)
+
+    def _begin_default(self, rank: int, size: int) -> None:
         seat = self._seat
         if (rank, size) != (seat.rank, seat.size):
             raise ValueError(
                 f"init_process_group was given rank {rank} of {size}, but this process is rank "
                 f"{seat.rank} of {seat.size}"
             )
+        self._defaults_made += 1
+        self._asked.clear()

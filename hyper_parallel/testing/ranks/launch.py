@@ -27,6 +27,7 @@ from hyper_parallel.testing.ranks import coverage
 from hyper_parallel.testing.ranks.channel import Channel
 
 _PR_SET_PDEATHSIG = 1
+_OMP_PAUSE_SOFT = 1
 _MAX_SEAT_BYTES = 2**16
 _libc = ctypes.CDLL(None)
 
@@ -100,6 +101,9 @@ def live_as_child(parent: int, body: Callable[[], object]) -> NoReturn:
 
 def _fork(body: Callable[[], object]) -> int:
     flush_output()
+    # A child would wait for the threads of an OpenMP pool that it has not inherited.
+    if pause := getattr(_libc, "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
     parent = os.getpid()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # About the parent's other threads.

@@ -15,7 +15,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from hyper_parallel.testing import _c10d, intercept
+from hyper_parallel.testing import intercept
 from hyper_parallel.testing.fake.arena import Arena
 from hyper_parallel.testing.fake.rank.backend import FakeBackend
 from hyper_parallel.testing.fake.rank.engine import Engine
@@ -28,7 +28,7 @@ from hyper_parallel.testing.ranks.link import STACK_SIGNAL, Link, Stranded
 from hyper_parallel.testing.ranks.tracing import Tracer
 from hyper_parallel.testing.sanitize.pinning import simulated_pinning
 from hyper_parallel.testing.sanitize.sanitizer import Sanitizer
-from hyper_parallel.testing.source import raised_at, syntax_at
+from hyper_parallel.testing.source import raised_at, syntax_of
 from hyper_parallel.testing.world import World
 
 _installed = contextlib.ExitStack()
@@ -54,7 +54,6 @@ class Rank:
         self._stacks = seat.file("stacks").open("w")
         faulthandler.enable(self._stacks)
         faulthandler.register(STACK_SIGNAL, self._stacks)
-        # After a fork, more than one thread would wait for the parent's OpenMP pool.
         torch.set_num_threads(1)
         # A rank that wakes then leaves the controller its core, until all have their answer.
         with contextlib.suppress(OSError):
@@ -74,7 +73,7 @@ class Rank:
         while True:
             job = self.link.receive()
             result = self._run(job, execute)
-            reusable = not (job.last or self.link.stopped) and self._groups.intact
+            reusable = not (job.last or self.link.stopped) and self._groups.reusable
             if not reusable:
                 self.link.tell("result", result)
                 leave()
@@ -132,11 +131,10 @@ class Rank:
     @contextlib.contextmanager
     def outliving_the_test(self) -> Iterator[None]:
         """What is set up in here serves later tests too."""
-        before = set(_c10d.live_groups())
         try:
             yield
         finally:
-            self._groups.keep(before)
+            self._groups.reserve()
             if self._fake:
                 for group in self._fake.engine.plans.groups:
                     group.warm = True
@@ -147,7 +145,8 @@ class Rank:
         link = self.link
         link.interruptible = False
         if self._failed:
-            return None if isinstance(error, Stranded) else error
+            parts = getattr(error, "exceptions", [error])
+            return None if all(isinstance(part, Stranded) for part in parts) else error
         own: BaseException | None = error
         if link.stopped or isinstance(error, Stranded):
             # On a real backend, what a stopped rank unwinds from is the loss of its peers.
@@ -192,8 +191,12 @@ def _unwinding_from(stranded: BaseException) -> BaseException | None:
     handler = earlier.__traceback__.tb_frame
     for frame, line in traceback.walk_tb(stranded.__traceback__):
         if frame is handler:
-            nodes = syntax_at(frame.f_code.co_filename, line)
-            caught = [node for node in nodes if isinstance(node, ast.ExceptHandler)]
+            caught = [
+                node
+                for node in ast.walk(syntax_of(frame.f_code.co_filename))
+                if isinstance(node, ast.ExceptHandler)
+                and node.lineno <= line <= (node.end_lineno or 0)
+            ]
             if not caught or isinstance(caught[-1].body[-1], ast.Raise):
                 return earlier
     return None

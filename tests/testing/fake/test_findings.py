@@ -32,6 +32,33 @@ def test_a_value_read_too_early_is_traced_back_after_the_wait(dtype):
     assert failure_of(program).kind == "in-flight"
 
 
+def test_a_value_that_keeps_no_poison_is_traced_through_the_source():
+    def program(world):
+        counts = torch.ones(3, dtype=torch.int32)
+        work = dist.all_reduce(counts, async_op=True)
+        right = bool((counts == 2).all())
+        work.wait()
+        verdict = right
+        assert verdict
+
+    failure = failure_of(program)
+    assert failure.kind == "in-flight"
+    assert f"test_findings.py:{program.__code__.co_firstlineno + 3} " in str(failure)
+
+
+def test_a_nan_of_the_users_own_is_not_blamed_on_a_finished_call():
+    def program(world):
+        buffer = torch.ones(3, dtype=torch.bfloat16)
+        work = dist.all_reduce(buffer, async_op=True)
+        view, other = buffer.view(-1), torch.zeros_like(buffer)
+        flat = buffer.view(-1)
+        work.wait()
+        loss = (flat - view) / other
+        assert loss.isfinite().all()
+
+    assert failure_of(program).kind == "error"
+
+
 def test_an_unrelated_failure_is_not_blamed_on_a_pending_call():
     def check(buffer):
         loss = float("nan")
@@ -70,9 +97,10 @@ def test_polling_for_a_rank_that_has_finished_is_a_deadlock():
     assert failure_of(program).kind == "deadlock"
 
 
-def test_an_idle_thread_does_not_hide_a_deadlock():
+@pytest.mark.parametrize("idle", [threading.Event().wait, lambda: time.sleep(600)])
+def test_an_idle_thread_does_not_hide_a_deadlock(idle):
     def program(world):
-        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        threading.Thread(target=idle, daemon=True).start()
         dist.recv(torch.ones(1), 1 - world.rank)
 
     assert failure_of(program).kind == "deadlock"

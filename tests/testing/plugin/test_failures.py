@@ -60,6 +60,33 @@ def test_the_first_cause_leads_and_the_next_test_runs_clean(run, pytester):
     assert reports["test_clean"].passed
 
 
+def test_a_barrier_in_teardown_hides_no_failure_and_adds_none(pytester, write):
+    write("""
+        pytestmark = pytest.mark.ranks(2)
+
+        class Case(unittest.TestCase):
+            def tearDown(self): dist.barrier()
+
+            def test_method(self):
+                self.assertEqual(self.world.rank, 0)
+                dist.all_reduce(torch.ones(1))
+
+            @unittest.expectedFailure
+            def test_expected(self): self.assertEqual(self.world.rank, 0)
+
+        @pytest.fixture
+        def synchronised():
+            yield
+            dist.barrier()
+
+        def test_function(world, synchronised):
+            assert world.rank == 0
+    """)
+    result = pytester.runpytest()
+    result.assert_outcomes(failed=2, xfailed=1)
+    result.stdout.fnmatch_lines(["FAILED *test_method - rank 1: AssertionError: 1 != 0"])
+
+
 def test_ranks_that_crash_exit_or_spin(run):
     reports = run("""
         pytestmark = pytest.mark.ranks(2)

@@ -189,6 +189,8 @@ def test_ranks_stay_warm_until_a_failure_or_isolate(run, pytester):
 
 def test_stale_meshes_never_reach_a_wrong_group(run):
     reports = run("""
+        import functools
+        from hyper_parallel.testing import current_world
         from torch.distributed.tensor import Shard, distribute_tensor
         pytestmark = pytest.mark.ranks(4)
         kept = []
@@ -202,12 +204,25 @@ def test_stale_meshes_never_reach_a_wrong_group(run):
             tensor = distribute_tensor(full, world.mesh(a=2, b=2), [Shard(0), Shard(1)])
             assert torch.equal((tensor * 2).sum(0).full_tensor(), (full * 2).sum(0))
 
-        def test_old_group(world):
-            if world.rank == 0:
-                with pytest.raises(RuntimeError, match="has been destroyed"):
-                    dist.barrier(kept[0])
+        @functools.cache
+        def global_mesh():
+            return current_world().mesh(x=1, y=2, z=2)
+
+        @pytest.mark.parametrize("before", [[], [[0, 3], [1]]])
+        def test_what_a_global_holds(world, before):
+            kept.extend(map(dist.new_group, before))
+            ones = torch.ones(1)
+            dist.all_reduce(ones, group=global_mesh()["y", "z"]._flatten().get_group())
+            assert ones == 4
+
+        def test_destroyed_group():
+            dist.destroy_process_group(group := dist.new_group())
+            with pytest.raises(RuntimeError, match="has been destroyed"):
+                group.allreduce([torch.ones(1)])
+
+        def test_after_that(): dist.barrier(dist.new_group())
     """)
-    assert set(outcomes(reports).values()) == {"passed"}
+    assert [report.longreprtext for report in reports.values() if not report.passed] == []
 
 
 def test_hypothesis_runs_in_step(run):

@@ -61,6 +61,7 @@ class Hub:
             "post": self._post,
             "wait": self._wait,
             "poll": self._poll,
+            "wake": self._wake,
         }
 
     def finding(self, stalled: bool) -> Finding | None:
@@ -203,9 +204,16 @@ class Hub:
         self._notices[rank].append((entry.number, [op.result for op in entry.ops], source, lent))
         wait = self.waits.get(rank)
         if wait is not None and (wait is entry or rank in self._wakes_at_any):
-            del self.waits[rank]
-            self._wakes_at_any.discard(rank)
-            self._reply(rank)
+            self._end_wait(rank)
+
+    def _wake(self, rank: int) -> None:
+        if rank in self._wakes_at_any:
+            self._end_wait(rank)
+
+    def _end_wait(self, rank: int) -> None:
+        del self.waits[rank]
+        self._wakes_at_any.discard(rank)
+        self._reply(rank)
 
     def _wait(self, rank: int, number: int, site: Any, at_any: bool, read: list[int]) -> None:
         self._return_loans(rank, read)

@@ -63,10 +63,7 @@ class FakeBackend:
         group = self.groups.get(call.group)
         if group is None:
             if call.group in self._destroyed:
-                raise RuntimeError(
-                    f"{call.kind} on a process group that has been destroyed. A group lasts until "
-                    "the end of the test that made it; to share one, use a fixture of wider scope."
-                )
+                raise RuntimeError(f"{call.kind} on a process group that has been destroyed")
             return None
         if call.reduce_op is not None:
             op = self._thread.reduce_op

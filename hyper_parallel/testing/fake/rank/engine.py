@@ -16,7 +16,7 @@ from hyper_parallel.testing.fake.arena import Arena, Region
 from hyper_parallel.testing.fake.rank import buffers
 from hyper_parallel.testing.fake.rank.ownership import Claim, Ownership
 from hyper_parallel.testing.fake.rank.plans import FakeGroup, Plan, Plans
-from hyper_parallel.testing.fake.rank.threads import others_rest
+from hyper_parallel.testing.fake.rank.threads import seconds_until_blocked
 from hyper_parallel.testing.fake.request import Piece
 from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.ranks.link import Link
@@ -25,8 +25,8 @@ from hyper_parallel.testing.source import Site
 
 # Up to this many bytes for the whole group, data travels inside the messages.
 _INLINE_BYTES = 2**14
-# How long other threads must rest before a rank counts as blocked.
-_REST_SECONDS = 0.05
+# No rank leaves these before all have entered.
+_SYNCHRONISING = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 
 
 class Pending:
@@ -97,6 +97,8 @@ class Engine:
         if not parts:
             pending.delivered = True
             return
+        if self._waiting_threads:
+            self._link.tell("wake")  # One of them may have said that this rank cannot go on.
         with self._lock:
             plan = pending.plan = self.plans.find(group, calls, batched)
             if self.ownership.claims:
@@ -133,9 +135,10 @@ class Engine:
             self._await(pending, site)
         with self._lock:
             if not pending.delivered:
+                call = pending.calls[0]
                 self._deliver_through(pending, site)
-                if pending.plan.requests[0].kind == "barrier":
-                    self._after_barrier(pending, site)
+                if call.kind == "barrier" or (call.blocking and call.kind in _SYNCHRONISING):
+                    self._retire_sends(pending, site)
             if self._sanitizer is not None:
                 self._sanitizer.waited(pending.token)
 
@@ -207,7 +210,14 @@ class Engine:
         results: list[Tensor] = []
         targets = []
         for index, (inputs, outputs) in enumerate(parts):
-            if claims and plan.is_p2p:
+            if (
+                claims
+                and plan.is_p2p
+                and any(ownership.conflicts(t, True) for t in (*inputs, *outputs))
+            ):
+                if _torch.inside_pipelining_warm_up():  # Its messages share one dummy buffer.
+                    targets.append(outputs)
+                    continue
                 self._check_free(pending, index, inputs, outputs)
             what = plan.started[index]
             results += outputs or inputs
@@ -237,12 +247,13 @@ class Engine:
         me = threading.get_ident()
         self._waiting_threads.add(me)
         start = resting_since = time.monotonic()
+        last_needed = 0.0
         try:
             while pending.pieces is None:
-                now = time.monotonic()
-                if not others_rest(self._waiting_threads):
-                    resting_since = now
-                if now - resting_since > _REST_SECONDS:
+                now, needed = time.monotonic(), seconds_until_blocked(self._waiting_threads)
+                if needed != last_needed:
+                    resting_since, last_needed = now, needed
+                if now - resting_since > needed:
                     self._block(pending, site, at_any=True)
                     resting_since = time.monotonic()
                 else:
@@ -276,18 +287,23 @@ class Engine:
         while not last.delivered:
             self._deliver(self._queues[last.plan.queue].popleft(), site)
 
-    def _after_barrier(self, barrier: Pending, site: Site | None) -> None:
-        """A send that its peer took before the barrier is over, whether waited for or not."""
-        done = [barrier]
+    def _retire_sends(self, collective: Pending, site: Site | None) -> None:
+        """A send that its peer took before this collective is over, whether waited for or not."""
+        done, ranks = [collective], collective.plan.group.ranks
         for pending in list(self._pending.values()):
-            if pending.pieces is not None and pending.plan.only_sends:
-                queue = self._queues[pending.plan.queue]
-                if not queue or queue[0] is pending:
-                    self._deliver_through(pending, site)
-                    done.append(pending)
+            plan = pending.plan
+            if pending.pieces is None or any(
+                r.kind != "send" or r.peer not in ranks for r in plan.requests
+            ):
+                continue
+            if not plan.group.rules.streams or self._queues[plan.queue][0] is pending:
+                self._deliver_through(pending, site)
+                done.append(pending)
         if self._sanitizer is not None:
+            # Only a barrier holds the host.
+            on_host = collective.plan.requests[0].kind == "barrier"
             for pending in done:
-                self._sanitizer.completed(pending.token)
+                (self._sanitizer.completed if on_host else self._sanitizer.waited)(pending.token)
 
     def _write(self, targets: Sequence[Tensor], pieces: Sequence[Piece]) -> None:
         if len(targets) == 1:
@@ -301,7 +317,7 @@ class Engine:
         for claim in pending.claims:
             if finding := self.ownership.misused(claim, site):
                 self._link.report(finding)
-            self.ownership.release(claim)
+            self.ownership.release(claim, site)
         for index, pieces in enumerate(pending.pieces or ()):
             self._write(pending.targets[index], pieces)
         if pending.lent:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hyper_parallel.testing import _torch
 from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.fake.rank.poison import is_poisoned, poison, still_poison, used_values
+from hyper_parallel.testing.fake.rank.forensics import scenes
+from hyper_parallel.testing.fake.rank.poison import is_poisoned, poison, still_poison
 from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.source import Site
 
@@ -73,8 +74,8 @@ class Ownership:
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.claims: dict[int, dict[Claim, None]] = {}
-        self._poisoned: dict[Evidence, None] = {}
-        self._poisoned_dtypes: set[torch.dtype] = set()
+        # The calls that have poisoned a buffer, the latest last, and where each was waited for.
+        self._poisoned: dict[Evidence, Site | None] = {}
 
     def claim(self, tensor: Tensor, writes: bool, owner: Any, what: Evidence) -> Claim:
         claim = Claim(tensor, writes, owner, what)
@@ -82,10 +83,11 @@ class Ownership:
         if writes:
             self._poisoned.pop(what, None)
             self._poisoned[what] = None
-            self._poisoned_dtypes.add(tensor.dtype)
         return claim
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: Claim, waited: Site | None) -> None:
+        if claim.writes:
+            self._poisoned[claim.what] = waited
         siblings = self.claims[claim.storage[0]]
         del siblings[claim]
         if not siblings:
@@ -123,15 +125,20 @@ class Ownership:
                 return finding
         if not self._poisoned:
             return None
-        for site, values, surely_read in used_values(error):
-            values = [value for value in values if surely_read or not self._claims_on(value)]
-            for value in values:
-                for claim in self._claims_on(value):
-                    return self._read_early([claim.what], "used the buffer at", site, error)
-            if any(is_poisoned(value, self._poisoned_dtypes) for value in values):
+        for depth, scene in enumerate(scenes(error)):
+            # An outer frame may only have passed a buffer on.
+            surely_read = not depth and scene.statement is not None
+            values = [v for v in scene.values() if surely_read or not self._claims_on(v)]
+            for claim in (claim for value in values for claim in self._claims_on(value)):
+                return self._read_early([claim.what], "used the buffer at", scene.site, error)
+            for what, waited in reversed(self._poisoned.items()):
+                if what.site and (read := scene.early_read(what.site, waited)):
+                    return self._read_early([what], "read the buffer at", read, error)
+            if any(map(is_poisoned, values)):
                 suspects = [claim.what for claim in self._all() if claim.writes]
                 suspects = suspects or list(self._poisoned)[-3:]
-                return self._read_early(suspects, "failed on a value read too early", site, error)
+                action = "failed on a value read too early"
+                return self._read_early(suspects, action, scene.site, error)
         return None
 
     def _claims_on(self, value: Any) -> list[Claim]:

@@ -35,7 +35,6 @@ class Plan:
         first = requests[0]
         self.number, self.group, self.requests = number, group, requests
         self.is_p2p = first.kind in P2P
-        self.only_sends = all(request.kind == "send" for request in requests)
         self.queue = queue_of(group.key, first, batched)
         self.names = [request.name(group.label) for request in requests]
         self.name = "batch_isend_irecv" if self.is_p2p and batched else self.names[0]

@@ -4,21 +4,17 @@ Floats hold a signalling NaN. Arithmetic in place quiets it, so the write shows 
 its payload passes to whatever is computed from it.
 """
 
-import ast
 import functools
-import math
 import struct
 import sys
-import traceback
-from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from hyper_parallel.testing import _torch
 from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.source import Site, is_user_file, syntax_at
 
 _PAYLOAD = 0x25C3E1
 _FLOATS = {
@@ -28,10 +24,9 @@ _FLOATS = {
     torch.float16: 0x1F << 10 | _PAYLOAD >> 13,
 }
 _OTHER_BYTE = 0xA5
-# What arithmetic makes of a poisoned integer is nearly always at least this large.
-_ABSURD = {torch.int32: 2**26, torch.int64: 2**52}
-_METADATA = {"shape", "size", "dtype", "device", "numel", "ndim", "dim", "requires_grad"}
-_SEARCH_DEPTH = 3
+# What is left of the payload in float32, float16 and bfloat16.
+_PAYLOADS = {_PAYLOAD >> lost << lost for lost in (0, 13, 16)}
+_INTEGERS = {int.from_bytes([_OTHER_BYTE] * size, "big", signed=True) for size in (4, 8)}
 _PAGE_BYTES = 2**17
 
 
@@ -60,8 +55,10 @@ def still_poison(tensor: Tensor) -> bool:
     return all(page.startswith(memory[start : start + _PAGE_BYTES]) for start in starts)
 
 
-def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
-    """Whether a tensor or number comes from a poisoned buffer of one of `dtypes`."""
+def is_poisoned(value: Any) -> bool:
+    """Whether a tensor, array or number bears the mark of poison. It is never a guess."""
+    if isinstance(value, numpy.ndarray):
+        return value.dtype.kind == "f" and any(map(is_poisoned, value[value != value][:1].tolist()))
     if isinstance(value, Tensor):
         if value.is_meta or value.is_sparse or _torch.has_own_dispatch(type(value)):
             return False
@@ -70,69 +67,13 @@ def is_poisoned(value: Any, dtypes: set[torch.dtype]) -> bool:
         with _torch.no_dispatch():
             flat = value.detach().flatten()
             if value.is_floating_point() or value.is_complex():
-                suspects = flat[flat.isnan()][:1].tolist()
-            else:
-                suspects = [int(extreme) for extreme in flat.long().aminmax()]
-                if value.dtype in dtypes and value.element_size() < 4:
-                    return _OTHER_BYTE in bytes(buffers.read(value)[:2]) and still_poison(value)
-        return any(is_poisoned(suspect, dtypes) for suspect in suspects)
+                return any(map(is_poisoned, flat[flat.isnan()][:1].tolist()))
+            if value.element_size() < 4:
+                return value.nbytes > 2 and still_poison(flat)
+            return is_poisoned(int(flat.min()))
     if isinstance(value, complex):
-        return is_poisoned(value.real, dtypes)
-    if isinstance(value, float) and value != value:
+        return is_poisoned(value.real)
+    if isinstance(value, float):
         (bits,) = struct.unpack("Q", struct.pack("d", value))
-        # Narrow floats keep too little of the payload to tell one NaN from another.
-        narrow = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
-        return narrow or bits >> 29 & 0x3FFFFF == _PAYLOAD
-    if isinstance(value, int | float):
-        return any(_ABSURD.get(dtype, math.inf) <= abs(value) < 2**63 for dtype in dtypes)
-    return False
-
-
-def used_values(error: BaseException) -> Iterator[tuple[Site, list[Any], bool]]:
-    """For each user frame of a failure, innermost first: its place, the values that it may have
-    read, and whether it surely read them.
-    """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    places = traceback.extract_tb(error.__traceback__, limit=len(frames))
-    innermost = True
-    for frame, place in reversed(list(zip(frames, places, strict=True))):
-        site = Site(place.filename, place.lineno or 0, place.name)
-        if not is_user_file(site.file):
-            continue
-        nodes = list(_statement_at(site, getattr(place, "colno", None)))
-        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-        unread = {node.value for node in attributes if node.attr in _METADATA}
-        names = {node.id for node in nodes if isinstance(node, ast.Name) and node not in unread}
-        scope = {**frame.f_globals, **frame.f_locals}
-        followed = {node.attr for node in attributes}
-        names = names if nodes else set(frame.f_locals)  # There is no source.
-        values = [leaf for name in names for leaf in _leaves(scope.get(name), followed)]
-        # An outer frame may only have passed a value on.
-        yield site, values, innermost and bool(nodes)
-        innermost = False
-
-
-def _statement_at(site: Site, column: int | None) -> Iterator[ast.AST]:
-    statements = [node for node in syntax_at(site.file, site.line) if isinstance(node, ast.stmt)]
-    begun = [
-        s for s in statements if column is None or (s.lineno, s.col_offset) <= (site.line, column)
-    ]
-    return ast.walk(max(begun, key=lambda s: (s.lineno, s.col_offset))) if begun else iter(())
-
-
-def _leaves(value: Any, attributes: set[str], depth: int = _SEARCH_DEPTH) -> Iterator[Any]:
-    if isinstance(value, Tensor | int | float | complex):
-        yield value
-    if not depth:
-        return
-    if isinstance(value, Tensor):
-        inner = [value.grad] if "grad" in attributes and value.is_leaf else []
-    elif isinstance(value, list | tuple | dict):
-        inner = list(value.values() if isinstance(value, dict) else value)
-    elif isinstance(value, torch.nn.Module):
-        inner = [*value.parameters(), *value.buffers()]
-    else:
-        fields = getattr(value, "__dict__", {})
-        inner = [fields[name] for name in attributes if name in fields]
-    for item in inner:
-        yield from _leaves(item, attributes, depth - 1)
+        return value != value and bits >> 29 & 0x3FFFFF in _PAYLOADS
+    return value in _INTEGERS

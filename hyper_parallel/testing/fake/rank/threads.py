@@ -1,5 +1,6 @@
 """Tell whether a rank's other threads could still communicate."""
 
+import math
 import sys
 import threading
 from collections.abc import Container
@@ -16,21 +17,26 @@ _RESTING = {
     ("multiprocessing.pool", "worker"),
     ("torch.autograd.graph", "_engine_run_backward"),
 }
+_RESTED_SECONDS = 0.05
+# A daemon that wakes by itself is nearly always a monitor, which will never communicate.
+_DAEMON_SECONDS = 1.0
 
 
-def others_rest(waiting: Container[int]) -> bool:
-    """Whether every thread is one of `waiting`, or does nothing until another thread wakes it."""
+def seconds_until_blocked(waiting: Container[int]) -> float:
+    """How long the threads outside `waiting` must stay as they are, for the rank to be blocked."""
     frames = sys._current_frames()
-    return all(
-        thread.ident in waiting
-        or thread.ident not in frames
-        or _rests(thread, frames[thread.ident])
+    awake = [
+        thread
         for thread in threading.enumerate()
-    )
+        if thread.ident in frames
+        and thread.ident not in waiting
+        and not _rests(frames[thread.ident])
+    ]
+    if not awake:
+        return _RESTED_SECONDS
+    return _DAEMON_SECONDS if all(thread.daemon for thread in awake) else math.inf
 
 
-def _rests(thread: threading.Thread, frame: FrameType) -> bool:
-    if (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _RESTING:
-        return False
-    # A timed rest ends by itself. In a daemon that is a monitor's tick, which never ends.
-    return thread.daemon or frame.f_locals.get("timeout") in (None, -1)
+def _rests(frame: FrameType) -> bool:
+    resting = (frame.f_globals.get("__name__"), frame.f_code.co_name) in _RESTING
+    return resting and frame.f_locals.get("timeout") in (None, -1)
