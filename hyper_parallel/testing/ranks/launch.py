@@ -71,9 +71,10 @@ def can_fork(options: Options, autograd_has_run: bool) -> bool:
 
     if options.backend != "fake" or options.device_type != "cpu":
         return False
-    if torch.accelerator.current_accelerator() is None:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
         return True
-    module = torch.get_device_module()
+    module = torch.get_device_module(accelerator)
     return not module.is_initialized() and not (autograd_has_run and module.device_count())
 
 
