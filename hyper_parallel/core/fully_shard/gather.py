@@ -13,6 +13,8 @@ from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
 from hyper_parallel.core.fully_shard.streams import Streams
 
+_VOTE_BYTES = 16  # Keeps every rank's row aligned as it was.
+
 
 class Gathering(NamedTuple):
     buffer: Tensor | None = None  # None on a mesh with one shard, which has nothing to wait for.
@@ -26,6 +28,7 @@ class Gatherer:
         self.mesh = mesh
         self.is_offloaded = any(param.offload for param in params)
         self.storage_ids: set[int] = set()
+        self.any_voted: Tensor | None = None  # Left on the device: reading it stalls the host.
 
     def _shards(self) -> list[Tensor]:
         shards = []
@@ -60,7 +63,8 @@ class Gatherer:
         self._targets = [param.rows for param in self.params]
         self._is_direct = not self._as_bytes and not any(param.dim for param in self.params)
 
-    def start(self, streams: Streams) -> Gathering:
+    def start(self, streams: Streams, vote: bool | None = None) -> Gathering:
+        """A `vote`, which all ranks or none give, rides at the end of this rank's row."""
         shards = self._shards()
         axis = self.mesh.shard
         if axis.size == 1:
@@ -74,9 +78,13 @@ class Gatherer:
             for param, shard in zip(self.params, shards, strict=True):
                 row = param.to_row(shard)
                 pieces += [_bytes(p.to(param.rows.dtype)) for p in row] if self._as_bytes else row
-            buffer = torch.empty(axis.size * self._width, dtype=self._dtype, device=streams.device)
-            start = axis.group_ranks[axis.position] * self._width
-            mine = buffer[start : start + self._width]
+            width = self._width
+            if vote is not None:
+                pieces.append(pieces[0].new_full([_VOTE_BYTES // self._dtype.itemsize], vote))
+                width += len(pieces[-1])
+            buffer = torch.empty(axis.size * width, dtype=self._dtype, device=streams.device)
+            start = axis.group_ranks[axis.position] * width
+            mine = buffer[start : start + width]
             torch.cat(pieces, out=mine)
             _torch.all_gather_into(buffer, mine, axis.group)
         return Gathering(buffer, streams.record(streams.gather), uploaded)
@@ -100,7 +108,11 @@ class Gatherer:
                 param.values.copy_(local_of(param.sharded))
             return None
         streams.before_copy_out(gathering.done)
-        self._copy_out(buffer.view(-1, self._width))
+        rows = buffer.view(self.mesh.shard.size, -1)
+        if rows.shape[1] > self._width:
+            self.any_voted = rows[:, self._width].any()
+            rows = rows[:, : self._width]
+        self._copy_out(rows)
         part = buffer.view(keep_for.size(), -1)[keep_for.rank()].clone() if keep_for else None
         streams.after_copy_out(gathering.uploaded)
         return part

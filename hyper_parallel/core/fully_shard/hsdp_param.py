@@ -29,6 +29,7 @@ from hyper_parallel.core.fully_shard.policies import (
     MixedPrecisionPolicy,
     OffloadPolicy,
 )
+from hyper_parallel.core.utils.gathered import OWNERS
 
 # An attribute of every parameter that a unit has taken or made, holding its name there: how ties
 # are noticed. A weak dictionary would not do, as `Module.to` refuses a weakly referenced DTensor.
@@ -169,6 +170,7 @@ class HSDPParam:
             me = weakref.proxy(self)
             self.unsharded.register_post_accumulate_grad_hook(lambda _: me.on_gradient())
         vars(self.unsharded).update({SHARDED_AS: self.name, IS_NOT_THE_SHARD: True})
+        OWNERS[id(self.unsharded)] = self
         self.storage = self.rows.untyped_storage()
         self.nbytes = self.storage.nbytes()
         self.storage.resize_(0)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core import _torch
-from hyper_parallel.core.fully_shard.nested import map_tensors
+from hyper_parallel.core.fully_shard.nested import find_tensors, map_tensors
 from hyper_parallel.core.fully_shard.streams import Streams
 from hyper_parallel.core.fully_shard.tape import Tape
 from hyper_parallel.core.fully_shard.unit import State, Unit
@@ -25,6 +25,7 @@ class _Call(NamedTuple):
     module: nn.Module
     tape: Tape | None  # None if no backward will need hooks.
     first_node: int
+    needs_backward: Tensor | bool  # See Note [Frozen units] in tape.py.
 
 
 class HSDPScheduler:
@@ -49,7 +50,7 @@ class HSDPScheduler:
             unit.drop_stale_copy()
         tape = self._tape() if torch.is_grad_enabled() and not unit.holds else None
         was_in_use = bool(unit.running_calls or unit.members_to_run)
-        unit.unshard(keep_part=tape is not None and not in_backward)
+        needs_backward = _unshard(unit, tape, (args, kwargs), in_backward)
         unit.prepare_forward()
         unit.running_calls += 1
         if len(unit.modules) > 1 and not unit.members_to_run:
@@ -58,7 +59,7 @@ class HSDPScheduler:
             tape.record_entry(unit, (*args, *kwargs.values()), was_in_use)
         elif unit.holds and torch.is_grad_enabled():
             unit.owes_reduction = True
-        self.calls.append(_Call(unit, module, tape, _torch.next_node_number()))
+        self.calls.append(_Call(unit, module, tape, _torch.next_node_number(), needs_backward))
         if not in_backward:
             for upcoming in unit.forward_prefetch:
                 upcoming.prefetch_for_forward()
@@ -80,12 +81,12 @@ class HSDPScheduler:
         return self._recording
 
     def leave(self, output: Any) -> Any:
-        unit, module, tape, first_node = self.calls[-1]
+        unit, module, tape, first_node, needs_backward = self.calls[-1]
         output = map_tensors(partial(_detach_from_unit, unit), output)
         expects_backward = False
         if tape is not None:
             output, expects_backward = tape.record_exit(
-                unit, output, first_node, is_outermost=len(self.calls) == 1
+                unit, output, first_node, needs_backward, is_outermost=len(self.calls) == 1
             )
         self.calls.pop()
         unit.running_calls -= 1
@@ -137,6 +138,19 @@ class HSDPScheduler:
         for unit in self.units:
             unit.drop_gradients()
             unit.reshard()
+
+
+def _unshard(unit: Unit, tape: Tape | None, inputs: Any, in_backward: bool) -> Tensor | bool:
+    """Gather `unit`; return whether, as far as all ranks know, a backward may need it again."""
+    keep_part = tape is not None and not in_backward
+    is_trainable = unit.is_trainable()
+    if not is_trainable and tape is not None and tape.has_trainable_unit and unit.params:
+        tensors = [t for t in find_tensors(inputs) if t.is_floating_point() or t.is_complex()]
+        if tensors:
+            any_voted = unit.unshard_with_vote(any(t.requires_grad for t in tensors), keep_part)
+            return True if any_voted is None else any_voted
+    unit.unshard(keep_part)
+    return is_trainable
 
 
 def _cast(dtype: torch.dtype | None, tensor: Tensor) -> Tensor:

@@ -6,6 +6,12 @@ reverse: where forward left a unit it gathers, and where forward entered one it 
 reduces. Autograd's hooks only say how far to walk. This is sound because autograd runs the newest
 node first, so when a node runs, all that was recorded after it is done. A rank whose loss skips a
 unit still walks over it, so every rank makes the same calls in the same order.
+
+Note [Frozen units]
+Backward gathers a frozen unit only if a gradient passes through it. That may be so on some ranks
+alone, if they alone used an earlier parameter. So, after a trainable unit, each rank says in the
+frozen unit's forward all-gather whether its inputs require a gradient, and backward gathers it if
+any rank's did. Where that all-gather was already under way, all ranks assume so.
 """
 
 import itertools
@@ -56,37 +62,54 @@ class Tape:
         self._first_entry: dict[Unit, int] = {}
         self._boundaries: list[weakref.ref[Any]] = []
         self._newest_hooked = -1
+        self._newest_trainable = -1  # The position of its entry.
+        self._undecided: dict[int, Tensor] = {}  # By position. See Note [Frozen units].
         # Of the backward that is walking the tape:
         self._backward_id = -1
         self._position = 0
         self._is_complete = True  # False in `autograd.grad`, which may ask for no parameter.
         self._reduced_later: set[Unit] = set()
 
+    @property
+    def has_trainable_unit(self) -> bool:
+        return self._newest_trainable >= 0
+
     def record_entry(self, unit: Unit, inputs: Any, was_in_use: bool) -> None:
         position = len(self._marks)
         self._marks.append(_Mark(unit, False, was_in_use))
         self._first_entry.setdefault(unit, position)
+        if unit.is_trainable():
+            self._newest_trainable = position
         for tensor in inputs:
             node = tensor.grad_fn if isinstance(tensor, Tensor) else None
             if node is not None and _torch.node_number(node) != self._newest_hooked:
                 node.register_prehook(partial(self._on_input_gradient, position))
 
     def record_exit(
-        self, unit: Unit, output: Any, first_node: int, is_outermost: bool
+        self,
+        unit: Unit,
+        output: Any,
+        first_node: int,
+        needs_backward: Tensor | bool,
+        is_outermost: bool,
     ) -> tuple[Any, bool]:
-        """`output`, made by the nodes from `first_node` on, with hooks; and whether it has any."""
+        """`output`, made by the nodes from `first_node` on, hooked; and if backward may come."""
         nodes = _nodes_since(first_node, output)
         # Nodes newer than the output, such as an auxiliary loss's, would run before its hook.
         if is_outermost or max(nodes, default=-1) != _torch.next_node_number() - 1:
             output = map_tensors(self._add_boundary, output)
             nodes = _nodes_since(first_node, output)
-        if nodes or unit.is_trainable():
+        if nodes or self._newest_trainable >= self._first_entry[unit]:
+            needs_backward = True
+        if isinstance(needs_backward, Tensor):
+            self._undecided[len(self._marks)] = needs_backward
+        if needs_backward is not False:
             hook = partial(self._on_output_gradient, len(self._marks))
             self._marks.append(_Mark(unit, True))
             self._newest_hooked = max(nodes, default=-1)
             for node in nodes.values():
                 node.register_prehook(hook)
-        return output, bool(nodes)
+        return output, bool(nodes) if is_outermost else needs_backward is not False
 
     def _add_boundary(self, tensor: Tensor) -> Tensor:
         if tensor.requires_grad:
@@ -110,6 +133,10 @@ class Tape:
         self._backward_id = _torch.current_backward_id()
         self._position = len(self._marks)
         self._is_complete = _torch.backward_reaches_all_leaves()
+        for position, any_voted in self._undecided.items():
+            if not any_voted:
+                self._marks[position] = _Mark(self._marks[position].unit, False, was_in_use=True)
+        self._undecided.clear()
         scheduler = self._scheduler
         # Autograd sums a parameter's gradient over all forwards before it stores it.
         self._reduced_later = {

@@ -74,7 +74,7 @@ class Unit:
         )
 
     def is_trainable(self) -> bool:
-        return any(param.unsharded.requires_grad for param in self.params)
+        return any(param.sharded.requires_grad for param in self.params)
 
     def owns_memory_of(self, tensor: Tensor) -> bool:
         local = local_of(tensor)
@@ -86,13 +86,13 @@ class Unit:
             self.streams.follow_optimizer()
             self._start_gather()
 
-    def _start_gather(self) -> None:
+    def _start_gather(self, vote: bool | None = None) -> None:
         if self._kept_part is not None and self.reshard_group is not None:
             self._gathering = self._gatherer.restart(
                 self.streams, self._kept_part, self.reshard_group
             )
         elif self.params:
-            self._gathering = self._gatherer.start(self.streams)
+            self._gathering = self._gatherer.start(self.streams, vote)
             self._gathered_version = None
         self.state = State.GATHERING
 
@@ -107,6 +107,15 @@ class Unit:
             for param in self.params:
                 param.show(param.unsharded)
         self.state = State.UNSHARDED
+
+    def unshard_with_vote(self, vote: bool, keep_part: bool) -> Tensor | None:
+        """Also whether any rank's `vote` is true, if a new all-gather can carry it."""
+        is_new = not self._has_copy()
+        self._gatherer.any_voted = None
+        if is_new:
+            self._start_gather(vote)
+        self.unshard(keep_part)
+        return self._gatherer.any_voted if is_new else None
 
     def prepare_forward(self) -> None:
         for param in self.params:

@@ -19,6 +19,7 @@ from hyper_parallel.core import _torch
 from hyper_parallel.core.dtensor.dtensor import DTensor, local_of
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placements import AVG, SUM, Shard, without_partial
+from hyper_parallel.core.utils.gathered import gradient_holder
 
 Ranks = tuple[int, ...]
 
@@ -58,7 +59,7 @@ def clip_grad_norm_(
         parameters = parameters.parameters()
     elif isinstance(parameters, Tensor):
         parameters = [parameters]
-    params = list({id(param): param for param in parameters}.values())
+    params = list({id(param): param for param in map(gradient_holder, parameters)}.values())
     counted = [p for p in params if pp_group is None or not getattr(p, "is_tied_copy", False)]
     total = _StageNorm(counted, order, foreach is not False).reduce()
     if pp_group is not None and pp_group.size() > 1:

@@ -73,6 +73,7 @@ def differentiable_variable_all_gather(
 
 def differentiable_all_reduce(data: Tensor, op: Any, group: Group) -> Tensor:
     """The reduction of `data` over the group, as a new tensor."""
+    op = _check_op(op)
     _group_size(group)
     return _reduce(data, op, group, _all_reduce, _all_reduce)
 
@@ -81,6 +82,7 @@ def differentiable_reduce_scatter(
     data: Tensor, dev_num: int, axis: int, op: Any, group: Group
 ) -> Tensor:
     """This rank's chunk of `axis`, of the reduction of `data` over the group."""
+    op = _check_op(op)
     size = _group_size(group, "dev_num", dev_num)
     dim = _check_dim("axis", axis, data)
     _check_divisible(data, dim, size)
@@ -193,7 +195,6 @@ class _Nonlinear(torch.autograd.Function):
 def _reduce(
     data: Tensor, op: Any, group: Group, run: Callable[..., Tensor], adjoint: Callable[..., Tensor]
 ) -> Tensor:
-    op = _check_op(op)
     run, adjoint = partial(run, group=group), partial(adjoint, group=group)
     if op == dist.ReduceOp.SUM:
         return _Linear.apply(data, run, adjoint)

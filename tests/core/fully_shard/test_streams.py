@@ -27,8 +27,8 @@ WAITS = [
 
 def train(world, offload):
     policy = CPUOffloadPolicy() if offload else OffloadPolicy()
-    mesh = world.mesh(replicate=2, shard=2)
-    model = shard_blocks(Net(2).to(world.device), mesh=mesh, offload_policy=policy)
+    mesh = world.mesh(replicate=-1, shard=2)
+    model = shard_blocks(Net(1).to(world.device), mesh=mesh, offload_policy=policy)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     x = batch(world)
     for _ in range(2):
@@ -48,7 +48,7 @@ def test_every_wait_of_the_package_is_listed():
     assert len(calls) == len(WAITS) == 10
 
 
-@pytest.mark.ranks(4, sanitize=True)
+@pytest.mark.ranks(2, 4, sanitize=True)
 @pytest.mark.parametrize("offload", [False, True])
 def test_with_every_wait_there_is_no_race(world, offload):
     train(world, offload)
@@ -74,8 +74,13 @@ def test_each_kind_of_collective_has_a_side_stream(world, monkeypatch):
     assert len(set.union({current_stream(world.device)}, *seen.values())) == 4
 
 
-@pytest.mark.ranks(4, sanitize=True, expect="race", backends=["fake"])
-@pytest.mark.parametrize(("name", "wait"), WAITS)
+def racing(name, wait):
+    size = 4 if name == "finishing" else 2  # Only HSDP makes those two waits.
+    marker = pytest.mark.ranks(size, sanitize=True, expect="race", backends=["fake"])
+    return pytest.param(name, wait, marks=marker)
+
+
+@pytest.mark.parametrize(("name", "wait"), [racing(*wait) for wait in WAITS])
 def test_without_one_wait_there_is_a_race(world, monkeypatch, name, wait):
     source = textwrap.dedent(inspect.getsource(getattr(Streams, name))).replace(wait, "pass")
     namespace = dict(vars(streams))

@@ -21,6 +21,7 @@ from hyper_parallel import (
     clip_grad_norm_,
     fully_shard,
 )
+from hyper_parallel.core.fully_shard import register_fsdp_forward_method
 from hyper_parallel.testing import CommMode
 from tests.core.fully_shard.helpers import WIDTH, Block, Net, Twins, batch, is_sharded, whole
 
@@ -208,6 +209,58 @@ def test_a_whole_unit_unused_on_some_ranks(world):
         return model(x, route).square().mean()
 
     Twins(world, Net(3)).shard().train(loss, steps=1)
+
+
+@pytest.mark.ranks(2, sanitize=True)
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_parameter_before_frozen_units_is_used_on_one_rank(world, prefetch):
+    model = Net().requires_grad_(False)
+    model.gain = nn.Parameter(torch.randn(WIDTH))
+    model.head.requires_grad_(True)
+    twins = Twins(world, model).shard()
+    model.blocks[0].set_modules_to_forward_prefetch(model.blocks[1:] if prefetch else [])
+
+    def loss(model, x, rank):
+        def route(net, x):
+            return net.head(net.blocks[1](net.blocks[0](x if rank else x * net.gain)))
+
+        return model(x, route).square().mean()
+
+    twins.train(loss, steps=1)
+
+
+@pytest.mark.ranks(4)
+def test_a_unit_that_passes_its_input_through_on_one_rank(world):
+    model = Net(0)
+    model.blocks.append(Net(0))
+    twins = Twins(world, model).shard(reshard_after_forward=2)
+
+    def loss(model, x, rank):
+        def inner(net, x):
+            return x + net.head(x).sum() if rank else x
+
+        return model(x, lambda net, x: net.head(net.blocks[0](x, inner))).square().mean()
+
+    twins.train(loss, steps=1)
+
+
+class Scorer(Net):
+    def score(self, x):
+        return self.head(x) * self(x)
+
+
+@on_two
+def test_another_method_as_a_forward(world):
+    twins = Twins(world, Scorer(1)).shard()
+    for model in (twins.reference, twins.model):
+        register_fsdp_forward_method(model, "score")
+    with pytest.raises(ValueError, match="does not have a method rank"):
+        register_fsdp_forward_method(twins.model, "rank")
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        twins.model.score(batch(world, width=1))
+    assert is_sharded(twins.model)
+    comm = count_step(twins, lambda model, x, rank: model.score(x).mean())
+    comm.assert_counts(all_gather=3, reduce_scatter=2)
 
 
 @pytest.mark.ranks(2)
@@ -459,6 +512,17 @@ def test_clipping(world):
     twins.backward()
     expected = nn.utils.clip_grad_norm_(twins.reference.parameters(), 0.01)
     assert_close(whole(nn.utils.clip_grad_norm_(twins.model.parameters(), 0.01)), expected)
+    twins.check_gradients()
+
+
+@on_two
+def test_clipping_while_units_are_gathered(world):
+    twins = Twins(world, Net(1)).shard()
+    twins.model.set_reshard_after_backward(False)
+    twins.backward()
+    expected = nn.utils.clip_grad_norm_(twins.reference.parameters(), 0.01)
+    assert_close(clip_grad_norm_(twins.model.parameters(), 0.01), expected)
+    twins.model.state_dict()  # Reshards.
     twins.check_gradients()
 
 
