@@ -6,6 +6,8 @@ import ctypes
 import dataclasses
 import gc
 import importlib
+import io
+import marshal
 import os
 import pickle
 import posix
@@ -14,11 +16,12 @@ import socket
 import subprocess
 import sys
 import traceback
+import types
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import cloudpickle
 
@@ -176,13 +179,23 @@ class Template:
         os.waitpid(self._pid, 0)
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops a function's file name, which findings and tracebacks need.
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 class Interpreters:
     """Fresh interpreters, as accelerators need. `program` must pickle."""
 
     rank_bytes = 200 * 2**20
 
     def __init__(self, program: Program, environment: dict[str, str]) -> None:
-        self._program = cloudpickle.dumps(program)
+        with io.BytesIO() as pickled:
+            _Pickler(pickled).dump(program)
+            self._program = pickled.getvalue()
         self._environment = {"OMP_NUM_THREADS": "1", **os.environ, **environment}
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from hyper_parallel.cli import main
 from hyper_parallel.testing import RankFailure, current_world, run_ranks
+from hyper_parallel.testing.source import user_site
 
 
 def test_results_come_in_rank_order():
@@ -17,6 +18,7 @@ def test_results_come_in_rank_order():
     def total(world, offset):
         value = scale * world.rank + offset
         dist.all_reduce(value)
+        assert user_site().file == __file__
         return current_world().rank, value
 
     assert run_ranks(total, 3, 1) == [(rank, torch.tensor([9.0])) for rank in range(3)]
