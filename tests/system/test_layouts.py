@@ -4,12 +4,13 @@ import copy
 import random
 from typing import NamedTuple
 
+import fsspec  # noqa: F401  Each rank would import it for itself, at its first checkpoint.
 import pytest
 
 from examples.llama_3d.model import Llama
-from examples.llama_3d.test_llama_3d import step_both
 from examples.llama_3d.training import ParallelTrainer, PlainTrainer, random_tokens
-from tests.core.pipeline.helpers import STAGES_PER_RANK
+from hyper_parallel.testing import assert_parity
+from tests.core.pipeline.helpers import STAGES_PER_RANK, unwatched
 
 
 class Layout(NamedTuple):
@@ -45,6 +46,13 @@ def draw_layout(size, replicate):
     return Layout(axes, random.choice(schedules), random.randint(1, 3))
 
 
+def step_both(plain, parallel, tokens):
+    norm = parallel.step(tokens).item()
+    with unwatched():  # the oracle is not under test
+        assert norm == pytest.approx(plain.step(tokens).item(), rel=1e-3)
+        assert_parity(plain.model, parallel.model, optimizers=(plain.optimizer, parallel.optimizer))
+
+
 @pytest.mark.ranks(4, 6, 16, sanitize=True)
 def test_training_matches_one_process_across_a_change_of_layout(world):
     random.seed(random.random() + world.size)
@@ -53,12 +61,13 @@ def test_training_matches_one_process_across_a_change_of_layout(world):
     print(first, "resumes as", second)
     depth = max(1, first.stages - 3, second.stages - 3)
 
-    model = Llama(depth).to(world.device)
-    plain = PlainTrainer(copy.deepcopy(model))
+    with unwatched():
+        model, untrained = (Llama(depth).to(world.device) for _ in range(2))
+        plain = PlainTrainer(copy.deepcopy(model))
     parallel = first.trainer(world, model)
     step_both(plain, parallel, first.tokens(world))
     parallel.save(world.tmp_path)
 
-    resumed = second.trainer(world, Llama(depth).to(world.device))
+    resumed = second.trainer(world, untrained)
     resumed.load(world.tmp_path)
     step_both(plain, resumed, second.tokens(world))

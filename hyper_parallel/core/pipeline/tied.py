@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
 from hyper_parallel.core.pipeline.layers import Site
@@ -92,6 +92,21 @@ class TiedWeights:
                 receiver.post(0)
                 tensors += cast(Packet, receiver.take(0)).leaves
         return tensors
+
+
+def under_every_name(model: nn.Module, optimizer_state: Mapping[str, Any]) -> dict[str, Any]:
+    """Flattened optimizer state to save, with a tied weight's entries under each of its names.
+
+    torch uses only the first, which a rank of another layout may not hold.
+    """
+    state, first_names = dict(optimizer_state), dict[int, str]()
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if (first := first_names.setdefault(id(weight), name)) != name:
+            for key, value in optimizer_state.items():
+                section, _, rest = key.partition(".")
+                if rest.startswith(f"{first}."):
+                    state[f"{section}.{name}{rest.removeprefix(first)}"] = value
+    return state
 
 
 def _placed_like(weight: Any, tensor: Any, key: str) -> Tensor:

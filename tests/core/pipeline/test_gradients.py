@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint import state_dict as sd
 
 from hyper_parallel.core import pipeline
 from hyper_parallel.core.pipeline import Action, Kind, PipelineSchedule
@@ -76,6 +78,31 @@ def test_tied_weights_over_two_steps(world, kind):
     case = Case(world, kind, layers)
     for _ in range(2):
         case.check_step(*data(world))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["together then apart", "apart then together"])
+@pytest.mark.ranks(2)
+def test_a_tied_weights_optimizer_state_loads_under_another_layout(world, order):
+    options = sd.StateDictOptions(flatten_optimizer_state_dict=True)
+
+    def trainer(kind):
+        layers = blocks(4)
+        layers[3].linear.weight = layers[0].linear.weight
+        case = Case(world, kind, layers)
+        return case, (case.schedule.module, torch.optim.Adam(case.schedule.module.parameters()))
+
+    kinds = [pipeline.ScheduleZBVZeroBubble, pipeline.Schedule1F1B]
+    (case, saved), (_, loaded) = map(trainer, kinds[::order])
+    case.check_step(*data(world))
+    saved[1].step()
+    state = sd.get_optimizer_state_dict(*saved, options=options)
+    dcp.save(pipeline.under_every_name(saved[0], state), checkpoint_id=world.tmp_path)
+    state = sd.get_optimizer_state_dict(*loaded, options=options)
+    dcp.load(state, checkpoint_id=world.tmp_path)
+    sd.set_optimizer_state_dict(*loaded, state, options=options)
+    for name, weight in loaded[0].named_parameters():
+        expected = case.reference.get_parameter(name).grad / 10
+        torch.testing.assert_close(loaded[1].state[weight]["exp_avg"], expected)
 
 
 @pytest.mark.ranks(2, sanitize=True)
