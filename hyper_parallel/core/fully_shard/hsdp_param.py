@@ -83,6 +83,7 @@ class HSDPParam:
         self.sharded = self._shown = param
         self.unsharded = nn.Parameter(requires_grad=False)  # Until the first gather.
         self.dtype: torch.dtype | None = None  # Of the shard, when `unsharded` was made.
+        self._was_trainable = False  # What `unsharded.requires_grad` was last set to here.
         self.is_accumulating = False
         self._accumulated: Tensor | None = None
 
@@ -136,6 +137,16 @@ class HSDPParam:
             self.show(self.sharded)
             return
 
+    def follow_freezing(self) -> None:
+        """Pass on to the shard a `requires_grad` that the user set on the gathered parameter."""
+        if self.unsharded.requires_grad != self._was_trainable:
+            self.sharded.requires_grad = self._was_trainable = not self._was_trainable
+
+    def match_requires_grad(self) -> None:
+        self.follow_freezing()
+        if self.sharded.requires_grad != self._was_trainable:
+            self.unsharded.requires_grad = self._was_trainable = not self._was_trainable
+
     def fits(self, tensor: DTensor) -> bool:
         found, wanted = tensor._layout, self.layout
         is_alike = (found.shape, found.placements) == (wanted.shape, wanted.placements)
@@ -166,7 +177,8 @@ class HSDPParam:
             if self.tp_layout:
                 data = wrap(data, self.tp_layout)
             self.unsharded = nn.Parameter(data, dtype.is_floating_point or dtype.is_complex)
-        if self.unsharded.requires_grad and self.reduce_dtype != dtype:
+        self._was_trainable = self.unsharded.requires_grad
+        if self._was_trainable and self.reduce_dtype != dtype:
             me = weakref.proxy(self)
             self.unsharded.register_post_accumulate_grad_hook(lambda _: me.on_gradient())
         vars(self.unsharded).update({SHARDED_AS: self.name, IS_NOT_THE_SHARD: True})

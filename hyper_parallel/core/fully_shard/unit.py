@@ -119,9 +119,7 @@ class Unit:
 
     def prepare_forward(self) -> None:
         for param in self.params:
-            wanted = param.sharded.requires_grad
-            if param.unsharded.requires_grad != wanted:
-                param.unsharded.requires_grad = wanted
+            param.match_requires_grad()
         if self.mp_policy.reduce_dtype is not None:
             self.note_accumulation()
 
@@ -138,6 +136,7 @@ class Unit:
         if self.state is State.UNSHARDED:
             for param in self.params:
                 param.follow_replacement()
+                param.follow_freezing()
                 param.show(param.sharded)
                 param.storage.resize_(0)
         if not keep_part:

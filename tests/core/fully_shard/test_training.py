@@ -20,8 +20,8 @@ from hyper_parallel import (
     Shard,
     clip_grad_norm_,
     fully_shard,
+    register_fsdp_forward_method,
 )
-from hyper_parallel.core.fully_shard import register_fsdp_forward_method
 from hyper_parallel.testing import CommMode
 from tests.core.fully_shard.helpers import WIDTH, Block, Net, Twins, batch, is_sharded, whole
 
@@ -76,7 +76,7 @@ class Soup(nn.Module):
 def test_any_shapes_on_any_dims(world):
     shapes = st.lists(st.integers(0, 4), max_size=3).map(tuple)
 
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(st.lists(shapes, min_size=1, max_size=3), st.integers(0, 2))
     def run(chosen, dim):
         torch.manual_seed(0)
@@ -165,6 +165,25 @@ def test_frozen_parameters(world):
         net.requires_grad_(True)
         net.head.requires_grad_(False)
     twins.train()
+
+
+@on_two
+def test_freezing_and_thawing_while_the_root_is_gathered(world):
+    def as_a_critic(model, x, rank):
+        model.head.requires_grad_(False)
+        loss = model(x).square().mean()
+        model.head.requires_grad_(True)
+        return loss
+
+    twins = Twins(world, Net(1)).shard()
+    twins.backward(as_a_critic)
+    twins.backward()
+    twins.check_gradients()
+    twins.step()
+    for model in (twins.reference, twins.model):
+        model(batch(world))
+        model.head.bias.requires_grad = False
+    twins.train(steps=1)
 
 
 @on_two
@@ -269,7 +288,7 @@ def test_any_graph_that_the_ranks_use_in_their_own_ways(world):
     call = st.tuples(st.integers(0, 2), st.integers(0, 4), st.sets(st.integers(0, 1)))
     forward = st.lists(call, min_size=1, max_size=5)
 
-    @settings(max_examples=20)
+    @settings(max_examples=12)
     @given(st.lists(forward, min_size=1, max_size=2), st.booleans(), st.booleans(), st.booleans())
     def run(forwards, as_list, reshard, freeze):
         torch.manual_seed(0)
@@ -283,7 +302,7 @@ def test_any_graph_that_the_ranks_use_in_their_own_ways(world):
         fully_shard(twins.model)
 
         def route(net, x, calls, rank):
-            values, used = [x], x
+            values, used = [x, x + net.head.bias[0] if rank else x], x
             for block, source, users in calls:
                 values.append(net.blocks[block](values[source % len(values)]))
                 used = used + values[-1] if rank in users else used

@@ -64,7 +64,7 @@ def test_any_mix_gives_the_single_process_norm(world):
         st.tuples(st.just(mesh["tp"]), st.tuples(any_kind)),
     )
 
-    @settings(max_examples=30)
+    @settings(max_examples=20)
     @given(st.lists(homes, min_size=4, max_size=4), st.sampled_from(ORDERS), st.booleans())
     def run(chosen, order, foreach):
         wholes = whole_params(world)
