@@ -55,8 +55,8 @@ def _note_holder(module: nn.Module, name: str, weight: nn.Parameter) -> None:
         tie["ends"].pop(position, None)  # a shallow copy of the module may have done so
     # `to_empty` replaces parameters unseen, and the model is then tied again.
     suspects = list(_holders.values()) if was_tied else [_holders.get(id(weight))]
-    for holder in suspects:
-        for attribute, other in () if holder is None else own_parameters(holder).items():
+    for holder in (suspect for suspect in suspects if suspect is not None):
+        for attribute, other in own_parameters(holder).items():
             if other is weight and (holder, attribute) != (module, name):
                 _add_end(holder, attribute, module, name)
                 return
@@ -121,7 +121,7 @@ def loose_ends(layers: Iterable[nn.Module]) -> list[tuple[LooseEnds, list[Site]]
 
 def join_ends(everyone: Sequence[LooseEnds]) -> dict[LooseEnds, str]:
     """A key for each of the pipeline's loose ends that others complete."""
-    keys = {}
+    keys: dict[LooseEnds, str] = {}
     for tie in dict.fromkeys(ends.tie for ends in everyone):
         alike = [ends for ends in everyone if ends.tie == tie]
         if len({ends.held for ends in alike}) == 1 and None not in alike[0].held:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes as unwatched
 
 from hyper_parallel.core import pipeline
 from hyper_parallel.core.pipeline import PipelineStage, split_layers
+from hyper_parallel.core.pipeline.actions import Action, B, F
 
 WIDTH = 6
 STAGES_PER_RANK = {
@@ -53,6 +54,21 @@ def blocks(count):
 
 def data(world, rows=8, *middle):
     return torch.randn(2, rows, *middle, WIDTH, device=world.device).unbind()
+
+
+def random_plan(random, ranks, stages, microbatches):
+    """Any placement, and any order that respects the data."""
+    home = [*range(ranks), *random.choices(range(ranks), k=stages - ranks)]
+    random.shuffle(home)
+    journey = [(F, s) for s in range(len(home))] + [(B, s) for s in reversed(range(len(home)))]
+    journeys = [iter(journey) for _ in range(microbatches)]
+    turns = list(range(microbatches)) * len(journey)
+    random.shuffle(turns)
+    plan = [[] for _ in range(ranks)]
+    for microbatch in turns:
+        kind, stage = next(journeys[microbatch])
+        plan[home[stage]].append(Action(kind, stage, microbatch))
+    return plan
 
 
 def run_layers(layers, *args):

@@ -1,5 +1,7 @@
 """Every schedule gives one process's gradients, with the sanitizer watching."""
 
+import random
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,6 +20,7 @@ from tests.core.pipeline.helpers import (
     blocks,
     data,
     every_schedule,
+    random_plan,
     whole_and_split,
 )
 
@@ -191,6 +194,19 @@ def test_a_users_schedule_with_its_own_placement_and_order(world):
             ]
 
     Case(world, LastFirst, blocks(4), chunks=2).check_step(*data(world, 7))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.ranks(3)
+def test_random_plans_run_while_the_batch_changes(world, seed):
+    class Random(PipelineSchedule):
+        @staticmethod
+        def planner(*sizes):
+            return random_plan(random.Random(seed), *sizes)
+
+    case = Case(world, Random, blocks(6), chunks=2)
+    for rows in (6, 6, 7, 12):
+        case.check_step(*data(world, rows))
 
 
 @pytest.mark.ranks(2)

@@ -17,10 +17,10 @@ from hyper_parallel.core.pipeline import (
     to_text,
     verify,
 )
-from hyper_parallel.core.pipeline.actions import B, F, Message, stage_ranks
+from hyper_parallel.core.pipeline.actions import Message, stage_ranks
 from hyper_parallel.core.pipeline.program import Move, Transfer
 from hyper_parallel.core.pipeline.verifier import check_transfers
-from tests.core.pipeline.helpers import STAGES_PER_RANK, every_schedule
+from tests.core.pipeline.helpers import STAGES_PER_RANK, every_schedule, random_plan
 
 LOOPED = [planners.looped_bfs, planners.interleaved_1f1b, planners.interleaved_zero_bubble]
 COSTS = {"forward": 3, "input_grad": 4, "weight_grad": 2}
@@ -149,17 +149,8 @@ def test_crossing_or_misordered_transfers_deadlock():
 
 @given(st.randoms(), st.integers(1, 4), st.integers(0, 3), st.integers(1, 5))
 def test_any_order_that_respects_the_data_verifies(random, ranks, extra, microbatches):
-    home = [*range(ranks), *random.choices(range(ranks), k=extra)]
-    random.shuffle(home)
-    journey = [(F, s) for s in range(len(home))] + [(B, s) for s in reversed(range(len(home)))]
-    journeys = [iter(journey) for _ in range(microbatches)]
-    turns = list(range(microbatches)) * len(journey)
-    random.shuffle(turns)
-    plan = [[] for _ in range(ranks)]
-    for microbatch in turns:
-        kind, stage = next(journeys[microbatch])
-        plan[home[stage]].append(Action(kind, stage, microbatch))
-    programs = verify(plan, len(home), microbatches)
+    plan = random_plan(random, ranks, ranks + extra, microbatches)
+    programs = verify(plan, ranks + extra, microbatches)
     assert [[entry for entry in p if isinstance(entry, Action)] for p in programs] == plan
 
 
