@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from hyper_parallel.testing.ranks.job import Job, Outcome
 from hyper_parallel.testing.ranks.link import STACK_SIGNAL, STOP_SIGNAL
 from hyper_parallel.testing.ranks.patience import Patience
 from hyper_parallel.testing.ranks.pool import Pool
+from hyper_parallel.testing.ranks.prompts import Prompts
 from hyper_parallel.testing.report import TracedCall
 
 _TICK_SECONDS = 0.03
@@ -47,11 +47,11 @@ class _Supervisor:
         self._patience: Patience | None = None
         self._next_look = 0.0
         self._stopping = False
-        self._at_prompt: int | None = None
-        self._want_prompt: deque[int] = deque()
-        self._post_mortem_given = False
+        self._prompts = Prompts(pool.send)
         self._handlers: dict[str, Callable[..., None]] = {
             **self._hub.handlers,
+            "prompt": self._prompts.ask,
+            "prompt_left": self._prompts.leave,
             **{name[4:]: getattr(self, name) for name in dir(type(self)) if name[:4] == "_on_"},
         }
 
@@ -84,10 +84,9 @@ class _Supervisor:
         hub = self._hub
         while len(self._gone) < self._size:
             self._pump()
-            if self._at_prompt is not None or self._want_prompt:
-                if self._pass_prompt():
-                    continue
-            elif self._job.debug and any(r not in self._outcome.results for r in self._errors):
+            if self._prompts.used and self._prompts.pass_on(hub.waits, self._gone):
+                continue
+            if self._job.debug and any(r not in self._outcome.results for r in self._errors):
                 continue
             lone_failure = self._votes and "failed" in self._votes.values()
             if lone_failure or hub.has_fault or self._errors or self._findings or self._deaths:
@@ -97,7 +96,7 @@ class _Supervisor:
                     self._dismiss_failed_voters()
             elif (hub.waits or self._votes) and self._all_still():
                 return False
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > self._deadline and not self._prompts.used:
                 return True
         return False
 
@@ -147,12 +146,13 @@ class _Supervisor:
                 if rank in running:
                     pool.signal(rank, STOP_SIGNAL)
         last_news, news = time.monotonic(), 0
+        latest = last_news + self._job.options.timeout
         while len(self._gone) < self._size:
             self._pump()
             now = time.monotonic()
             # A rank is never cut off while it writes its own failure out.
             explaining = any(r not in results and r not in self._gone for r in self._errors)
-            if news != len(self._gone) or (explaining and now < self._deadline + _UNWIND_SECONDS):
+            if news != len(self._gone) or (explaining and now < latest):
                 last_news, news = now, len(self._gone)
             if now - last_news > _UNWIND_SECONDS:
                 return
@@ -189,7 +189,7 @@ class _Supervisor:
 
     def _on_begun(self, rank: int) -> None:
         self._begun.add(rank)
-        if len(self._begun) == self._size and self._deadline != float("inf"):
+        if len(self._begun) == self._size:
             self._deadline = time.monotonic() + self._job.options.timeout
 
     def _on_failed(self, rank: int, kind: str) -> None:
@@ -238,26 +238,3 @@ class _Supervisor:
             del self._votes[rank], self._ended[rank]
             self._pool.send(rank, set())
         self._patience = None
-
-    def _on_prompt(self, rank: int, post_mortem: bool) -> None:
-        self._deadline = float("inf")
-        if post_mortem and self._post_mortem_given:
-            self._pool.send(rank, False)
-        elif rank == self._at_prompt:
-            self._pool.send(rank, True)
-        else:
-            self._want_prompt.append(rank)
-        self._post_mortem_given |= post_mortem
-
-    def _on_prompt_left(self, rank: int) -> None:
-        if rank == self._at_prompt:
-            self._at_prompt = None
-
-    def _pass_prompt(self) -> bool:
-        """One debugger has the terminal at a time. Return whether one has it now."""
-        if self._at_prompt in self._hub.waits or self._at_prompt in self._gone:
-            self._at_prompt = None
-        if self._at_prompt is None and self._want_prompt:
-            self._at_prompt = self._want_prompt.popleft()
-            self._pool.send(self._at_prompt, True)
-        return self._at_prompt is not None

@@ -320,7 +320,7 @@ def test_mesh_and_functional_collectives(world):
     same([tensor + 0 for tensor in both], [sum(row), sum(row) * 2])
 
 
-@pytest.mark.ranks(2, backends=["fake", "gloo"])
+@pytest.mark.ranks(2, backends=["fake"])  # Real backends check only some of these.
 def test_wrong_sizes_are_refused_at_the_call(world):
     two, three = torch.ones(2, device=world.device), torch.ones(3, device=world.device)
     for wrong in (

@@ -35,12 +35,12 @@ class FakeBackend:
         self._destroyed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._batches: dict[FakeGroup, Pending] = {}
         self._thread = _Thread()
+        self._done = Work()
+        self._boxed_done = self._done.boxed()
 
     def begin(self, engine: Engine) -> None:
         self.engine = engine
         self._batches.clear()
-        self._done = Work(engine, None)
-        self._boxed_done = self._done.boxed()
 
     @contextlib.contextmanager
     def installed(self, device_type: str, target: str) -> Iterator[None]:
@@ -77,7 +77,7 @@ class FakeBackend:
             self.engine.run(call, group)
             return self._boxed_done
         pending = Pending([call])
-        work = pending.work = Work(self.engine, pending)
+        work = Work.of(self.engine, pending)
         self.engine.issue(pending, group, batched=False, blocking=False)
         return work.boxed()
 
@@ -85,7 +85,7 @@ class FakeBackend:
         fake = self.groups.get(group)
         if fake is not None:
             batch = self._batches[fake] = Pending([])
-            batch.work = Work(self.engine, batch)
+            Work.of(self.engine, batch)
         return fake is not None
 
     def _end_batch(self, group: dist.ProcessGroup) -> Work | None:

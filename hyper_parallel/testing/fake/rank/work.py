@@ -19,16 +19,19 @@ _DROPPED_KEPT = 4096
 
 
 class Work(dist.Work):
-    """With no `pending`, the handle of a call that has already returned its result."""
+    """A plain `Work()` stands for a call that has already returned its result."""
 
-    def __init__(self, engine: "Engine", pending: "Pending | None") -> None:
-        super().__init__()
-        self._engine = engine
-        self._pending = pending
+    _engine: "Engine"
+    _pending: "Pending | None" = None
+
+    @classmethod
+    def of(cls, engine: "Engine", pending: "Pending") -> "Work":
+        work = pending.work = cls()
+        work._engine, work._pending = engine, pending
+        return work
 
     def __del__(self) -> None:
-        if self._pending is not None:
-            self._pending.results = []
+        vars(self).clear()
         _dropped.append(self)
         if len(_dropped) > 2 * _DROPPED_KEPT and not _torch.unwaited_functional_calls():
             del _dropped[:_DROPPED_KEPT]
