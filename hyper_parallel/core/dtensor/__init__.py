@@ -2,6 +2,7 @@
 
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from .. import whole_state as whole_state  # Extends torch's full_state_dict option.
 from . import functions as functions
 from .custom import check_sharding, register_sharding
 from .dispatch import ReplicatedFallbackWarning
