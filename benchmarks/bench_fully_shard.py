@@ -68,6 +68,8 @@ def host_rows():
         ("32 transformer layers", line, transformer, 32, {}),
         ("8 linear layers, fused AdamW", line, linear, 8, {"fused": True}),
         ("4 transformer layers, fused AdamW", line, transformer, 4, {"fused": True}),
+        ("8 linear layers, foreach AdamW", line, linear, 8, {"foreach": True}),
+        ("4 transformer layers, foreach AdamW", line, transformer, 4, {"foreach": True}),
     ]:
         steps = [make_step(library, *model, width=16, **options) for library in LIBRARIES]
         seconds = median_seconds(*steps, rounds=7, calls=max(1, 16 // model[-1]))
