@@ -126,9 +126,16 @@ class Graph:
         for node in self.path:
             for slot, (child, number) in enumerate(self.edges[node]):
                 if child is not None and child not in self.path:
-                    leaving = Exit(slot, GradientEdge(child, number), self._is_private(child))
+                    edge = GradientEdge(child, number, self._owner(child))
+                    leaving = Exit(slot, edge, self._is_private(child))
                     forks.setdefault(node, []).append(leaving)
         return forks
+
+    def _owner(self, node: Node) -> Node:
+        """In torch 2.11 a Python function's node lives only while a built-in one above it does."""
+        while isinstance(node, BackwardCFunction) and self.parents[node]:
+            node = self.parents[node][0]
+        return node
 
     def _is_private(self, node: Node) -> bool:
         # A Python function may communicate, so its turn must not depend on a shard's size.

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -28,17 +29,18 @@ class Controller:
         self._numbers = itertools.count()
         self._warm: dict[int, Pool] = {}
         self._plans: dict[pytest.Item, Plan | ValueError] = {}
-        self._successors: dict[pytest.Item, pytest.Item | None] = {}
-        upcoming: dict[int, pytest.Item] = {}
-        for item in reversed([item for item in session.items if marker_of(item)]):
+        self._successors: dict[pytest.Item, pytest.Item] = {}
+        self._tests_of_size: defaultdict[int, list[pytest.Item]] = defaultdict(list)
+        for item in filter(marker_of, session.items):
             try:
                 chosen = self._plans[item] = plan(item, options)
             except ValueError as error:
                 self._plans[item] = error
                 continue
             if not chosen.options.isolate and not chosen.skip:
-                self._successors[item] = upcoming.get(chosen.size)
-                upcoming[chosen.size] = item
+                self._tests_of_size[chosen.size].append(item)
+        for tests in self._tests_of_size.values():
+            self._successors.update(itertools.pairwise(tests))
         # torch's objects stay for good, and walking them would slow every later collection.
         gc.freeze()
         self._template = None
@@ -116,10 +118,9 @@ class Controller:
             self._retire(keep=max(_WARM_RANKS - size, _WARM_RANKS // 2))
         launcher: launch.Launcher | None = self._template
         if launcher is None:
-            alone = options.isolate or self._successors[item] is None
-            files = list(
-                dict.fromkeys(str(test.path) for test in ([item] if alone else self._plans))
-            )
+            alone = options.isolate or item not in self._successors
+            tests = [item] if alone else self._tests_of_size[size]
+            files = list(dict.fromkeys(str(test.path) for test in tests))
             program = fresh.program(self._session.config, files)
             launcher = launch.Interpreters(program, devices.acquire(options, size))
         return Pool(launcher, size, options, self._new_directory())
