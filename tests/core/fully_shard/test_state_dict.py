@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -99,6 +101,32 @@ def test_torchs_full_state_dict_option_gives_and_takes_whole_tensors(world, rank
     set_model_state_dict(twins.model, model, options=options)
     set_optimizer_state_dict(twins.model, twins.optimizers[1], optimizer, options=options)
     twins.train(steps=1)
+
+
+TENSOR_PARALLEL_ONLY = """
+import sys, torch
+from hyper_parallel import ColwiseParallel, parallelize_module
+from hyper_parallel.testing import run_ranks
+
+assert "torch.distributed.checkpoint.state_dict" not in sys.modules
+from torch.distributed.checkpoint import state_dict as torchs
+
+def out_and_in(world):
+    model, other = torch.nn.Linear(2, 3), torch.nn.Linear(2, 3).state_dict()
+    parallelize_module(model, world.mesh(tp=2), ColwiseParallel())
+    options = torchs.StateDictOptions(full_state_dict=True)
+    torchs.set_model_state_dict(model, dict(other), options=options)
+    found = torchs.get_model_state_dict(model, options=options)
+    assert type(found["weight"]) is torch.Tensor
+    torch.testing.assert_close(found, other)
+    assert "hyper_parallel.core.fully_shard" not in sys.modules
+
+run_ranks(out_and_in, 2)
+"""
+
+
+def test_that_option_in_a_program_that_never_imports_fully_shard():
+    subprocess.run([sys.executable, "-c", TENSOR_PARALLEL_ONLY], check=True)
 
 
 def tied_net():
