@@ -239,10 +239,11 @@ def test_bad_arguments_are_refused_before_communicating(world):
 def test_the_group_cache_forgets_destroyed_groups(world):
     ranks = [world.rank % 2 + 2, world.rank % 2]
     key = str(tuple(sorted(ranks)))
+    earlier = dict(utils.EXISTING_COMM_GROUPS)  # Groups outlive a test on warm ranks.
     group = get_or_create_group(ranks)
-    assert dict(utils.EXISTING_COMM_GROUPS) == {key: group}
+    assert dict(utils.EXISTING_COMM_GROUPS) == {**earlier, key: group}
     assert get_or_create_group(ranks) is group
     assert utils.differentiable_all_reduce(torch.ones((), device=world.device), "sum", group) == 2
     dist.destroy_process_group(group)
     assert key not in utils.EXISTING_COMM_GROUPS
-    assert utils.EXISTING_COMM_GROUPS == {}
+    assert earlier == utils.EXISTING_COMM_GROUPS
