@@ -48,7 +48,7 @@ def _write_out(operator: Operator, functional: Any, *args: Any, **kwargs: Any) -
     if functional is None:
         raise NotImplementedError(f"{operator.op} is not supported on DTensors; leave out out=")
     outs = tuple(kwargs.pop(name) for name in operator.outs)
-    out = outs[0] if len(outs) == 1 else outs
+    out: Any = outs[0] if len(outs) == 1 else outs
     if not tensors_in(args, kwargs):
         kwargs.update(dtype=out.dtype, device=out.device)
     compute_into(out, operator.name, functional, args, kwargs)
