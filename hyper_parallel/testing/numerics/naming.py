@@ -35,7 +35,7 @@ def named_parts(model: Any, name: str = "") -> Iterator[tuple[str, nn.Module | t
     elif isinstance(model, Mapping):
         for key, part in model.items():
             yield from named_parts(part, join(name, str(key)))
-    elif isinstance(model, list | tuple):
+    elif isinstance(model, list | tuple | Iterator):
         for index, part in enumerate(model):
             if isinstance(part, torch.Tensor):
                 yield join(name, str(index)), part

@@ -71,11 +71,15 @@ def assert_parity(
 def _precision(model: Any, entries: list[Entry]) -> float:
     """The coarsest arithmetic anywhere in the model leaves its noise everywhere in it."""
     found = [tolerance.policy_rtol(m) for _, m in named_parts(model) if isinstance(m, nn.Module)]
+    travels = []
     for key, tensor, _ in entries:
         if key.role == "value":
             found.append(tolerance.dtype_rtol(tensor.dtype))
+            travels.append(steps.travel_of(tensor))
         elif key.role == "gradient" and tensor is not None:
             found.append(tolerance.autocast_rtol(tensor))
+    for samples in {id(t): t.samples for t in travels if t}.values():
+        found += map(tolerance.autocast_rtol, samples)
     return max(found, default=0.0)
 
 

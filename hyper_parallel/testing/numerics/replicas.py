@@ -33,6 +33,8 @@ def assert_replicated(tensor_or_module: Any, group: Any = None, *, gradients: bo
     DTensor, the ranks that hold the same shard are compared.
     """
     if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"this mesh has {group.ndim} axes: pass one, as in mesh['dp']")
         group = group.get_group()
     if group is not None and dist.get_rank(group) < 0:
         return

@@ -155,3 +155,39 @@ def test_rates_add_up_across_optimizers_and_nothing_is_kept_alive():
     travel = steps.travel_of(parameter)
     assert (travel.total, travel.optimizer()) == (0.75, None)
     torch.utils.swap_tensors(other, nn.Parameter(torch.ones(2)))
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_autocast_is_still_known_after_zero_grad(name):
+    reference, model = transformer()
+    batches = torch.randn(2, 8, 5, 16)
+    for net, microbatches in ((reference, 1), (model, 4)):
+        with torch.autocast("cpu", cache_enabled=False):
+            train(net, optimizers_for(net, name), batches, microbatches)
+        net.zero_grad()
+    assert_parity(reference, model)
+    model[1].up.weight.data *= 2
+    with pytest.raises(Divergence, match=r"1\.up\.weight"):
+        assert_parity(reference, model)
+
+
+def test_steps_taken_before_the_import_are_found(monkeypatch):
+    reference, model = transformer()
+    pair = optimizers_for(reference, "adam"), optimizers_for(model, "adam")
+    batches = torch.randn(2, 8, 5, 16)
+    with monkeypatch.context() as unhooked:
+        unhooked.setattr(steps, "_add_steps", lambda *_: None)
+        train(reference, pair[0], batches)
+        train(model, pair[1], batches, microbatches=4)
+    with pytest.raises(Divergence, match=r"k\.bias"):
+        assert_parity(reference, model)
+    steps._adopt_all()
+    assert_parity(reference, model)
+
+
+def test_parameters_may_come_from_a_generator():
+    reference, model = mlp()
+    assert_parity(reference.parameters(), model.parameters())
+    model[2].weight.data *= 2
+    with pytest.raises(Divergence, match=r"^divergence: 2: "):
+        assert_parity(reference.parameters(), model.parameters())
