@@ -73,7 +73,6 @@ def _sharded_module() -> nn.Module | None:
 class ModuleTracker:
     def __init__(self, model: nn.Module) -> None:
         self.names = {module: name for name, module in model.named_modules()}
-        self._is_sharded = any(hasattr(cls, "unshard") for cls in set(map(type, self.names)))
         if model not in _trails:
             _trails[model] = Trails([])
         self._trails = _trails[model]
@@ -91,6 +90,11 @@ class ModuleTracker:
         finally:
             for unwrap in undo:
                 unwrap()
+
+    @functools.cached_property
+    def _is_sharded(self) -> bool:
+        """Asked at the first call, since the model may be sharded inside the mode."""
+        return any(hasattr(cls, "unshard") for cls in set(map(type, self.names)))
 
     @functools.cached_property
     def _owners(self) -> dict[int, str]:

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp as torch_fsdp
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
@@ -61,3 +62,14 @@ def test_an_object_collective_is_two_calls(world):
     with CommMode() as comm:
         dist.all_gather_object([None, None], world.rank)
     comm.assert_counts(all_gather=2)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_sharded_inside_the_mode(world):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).to(world.device)
+    mesh = world.mesh(dp=2)
+    with CommMode(model) as comm:
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        model(torch.ones(3, 4, device=world.device)).sum().backward()
+    assert [record.module for record in comm.where(kind="reduce_scatter").records] == ["1", "0"]

@@ -71,3 +71,9 @@ def test_a_dtensor_is_compared_along_its_replicated_axes(world, library):
         tensor.to_local().add_(1)
     with pytest.raises(Divergence, match="replicas 1 and 3 differ"):
         assert_replicated(tensor)
+
+
+@pytest.mark.ranks(2)
+def test_a_mesh_of_several_axes_is_refused(world):
+    with pytest.raises(ValueError, match="this mesh has 2 axes"):
+        assert_replicated(torch.ones(1), world.mesh(dp=1, tp=2))
