@@ -8,10 +8,12 @@ __getattr__, __all__ = lazy_exports(
         ".core.dtensor": """
             DTensor Shard Replicate Partial DeviceMesh init_device_mesh distribute_tensor
             distribute_module local_map register_sharding zeros ones empty full rand randn
+            implicit_replication
         """,
         ".core.tensor_parallel": """
             parallelize_module ColwiseParallel RowwiseParallel SequenceParallel
-            PrepareModuleInput PrepareModuleOutput loss_parallel
+            PrepareModuleInput PrepareModuleOutput PrepareModuleInputOutput ParallelStyle
+            loss_parallel
         """,
         ".core.utils": """
             compute_local_shape_and_global_offset

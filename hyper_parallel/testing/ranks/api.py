@@ -77,7 +77,7 @@ def run_function(
         report.save_trace(report_directory, outcome.trace(name, verdict, options, message))
         report.finish_report(report_directory)
     if outcome.kind is None:
-        return [cloudpickle.loads(outcome.results[rank]) for rank in range(size)]
+        return [] if own_group else [cloudpickle.loads(outcome.results[r]) for r in range(size)]
     raise RankFailure(outcome.kind, message, outcome.ranks) from _own_exception(outcome)
 
 

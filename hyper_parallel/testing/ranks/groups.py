@@ -34,6 +34,7 @@ class Groups:
         self._seat, self._link, self._fake = seat, link, fake
         self._by_name: dict[str, tuple[dist.ProcessGroup, dist.Store]] = {}
         self._defaults_made = self._creations = 0
+        self._default_backend = BACKEND_NAME
         # How often each group has been asked for: by this test, and by fixtures that outlive it.
         self._asked: Counter[Any] = Counter()
         self._reserved: Counter[Any] = Counter()
@@ -69,11 +70,16 @@ class Groups:
             return original(**arguments)
         if not members:
             self._begin_default(arguments["group_rank"], arguments["group_size"])
-        else:
-            # torch counts the groups that all ranks make, and hashes those that only members do.
-            if self._fake and arguments["group_name"].isdigit():
-                named = None if backend == BACKEND_NAME else backend
-                self._link.tell("created", Creation(members, named, user_site()))
+            self._default_backend = backend
+        # torch counts the groups that all ranks make, and hashes those that only members do.
+        if (
+            self._fake
+            and arguments["group_name"].isdigit()
+            and (members or backend != BACKEND_NAME)
+        ):
+            named = None if backend == self._default_backend else backend
+            self._link.tell("created", Creation(members, named, user_site()))
+        if members:
             details = (arguments.get(name) for name in ("group_desc", "timeout", "pg_tag"))
             arguments["group_name"] = self._name((members, backend, *details))
         name = arguments["group_name"]
@@ -109,9 +115,10 @@ class Groups:
         if self._asked[ranks] > 1:
             label += f" (group {self._asked[ranks]})"
         target = self._seat.options.target
-        if members and backend == "gloo":
-            target = backend
+        if backend == "gloo":
             _c10d.show_backend_as(group, backend)
+            # Beside another default backend it is a side channel, which stays gloo on a cluster.
+            target = target if self._default_backend == backend else backend
         return FakeGroup(f"{self._defaults_made}/{name}", ranks, RULES[target], label)
 
     def _begin_default(self, rank: int, size: int) -> None:

@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 import cloudpickle
+import psutil
 
 from hyper_parallel.testing.options import Options
 from hyper_parallel.testing.ranks import coverage
@@ -94,6 +95,7 @@ def live_as_child(parent: int, body: Callable[[], object]) -> NoReturn:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == parent:
             signal.signal(signal.SIGINT, lambda *_: None)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             body()
             code = 0
     except BaseException:
@@ -117,6 +119,13 @@ def _fork(body: Callable[[], object]) -> int:
         atexit._clear()
         live_as_child(parent, body)
     return pid
+
+
+def _end_family(*_: object) -> NoReturn:
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    posix._exit(0)
 
 
 class Forker:
@@ -145,12 +154,15 @@ class Template:
 
     def _serve(self, connection: socket.socket, forker: Forker) -> None:
         self._socket.close()
+        # Unlike a rank, it outlives its parent long enough to end what the ranks have started.
+        signal.signal(signal.SIGTERM, _end_family)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         preload()
         self._prepare()
         while True:
             data, descriptors, _, _ = socket.recv_fds(connection, _MAX_SEAT_BYTES, 2)
             if not data:
-                return
+                _end_family()
             request = pickle.loads(data)
             if isinstance(request, Seat):
                 answer = forker.start(dataclasses.replace(request, descriptors=tuple(descriptors)))

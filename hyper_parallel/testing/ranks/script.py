@@ -26,7 +26,7 @@ def run_script(world: World, path: str, arguments: list[str]) -> None:
         sys.stdout.reconfigure(line_buffering=True, write_through=False)
     atexit.register(_flush_open_files)
     try:
-        runpy.run_path(path, run_name="__main__")
+        runpy.run_path(os.path.abspath(path), run_name="__main__")
     except SystemExit as request:
         if request.code not in (None, 0):
             raise

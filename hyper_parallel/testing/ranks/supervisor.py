@@ -180,7 +180,9 @@ class _Supervisor:
 
     def _on_death(self, rank: int) -> None:
         code = self._pool.reap(rank)
-        if rank not in self._gone and not self._stopping and rank not in self._outcome.results:
+        if code == 0 and self._job.own_group:  # A script may leave by os._exit(0).
+            self._ended.setdefault(rank, "exited")
+        elif rank not in self._gone and not self._stopping and rank not in self._outcome.results:
             self._deaths[rank] = code
         self._hub.waits.pop(rank, None)
         self._ended.setdefault(rank, "died")

@@ -27,6 +27,8 @@ def test_ending_pytest_leaves_nothing(pytester, write, number):
     write("""
         @pytest.mark.ranks(3)
         def test_it(world):
+            import subprocess
+            subprocess.Popen(["sleep", "600"])
             dist.all_reduce(torch.ones(100_000))
             open(f"started{world.rank}", "w").close()
             while world.rank: pass
@@ -38,7 +40,7 @@ def test_ending_pytest_leaves_nothing(pytester, write, number):
         assert process.poll() is None
         time.sleep(0.05)
     family = process.children(recursive=True)
-    assert len(family) == 4 and not any(member.net_connections() for member in family)
+    assert len(family) == 7 and not any(member.net_connections() for member in family)
     process.send_signal(number)
     process.wait(60)
     _, alive = psutil.wait_procs(family, timeout=20)

@@ -116,6 +116,7 @@ def test_a_torchrun_script_runs_unchanged(script, tmp_path):
     ("body", "message"),
     [
         ("dist.init_process_group('gloo')\nif dist.get_rank(): dist.barrier()", "train.py:3"),
+        ("if os.environ['RANK'] == '0': dist.init_process_group('gloo')", "init_process_group"),
         ("sys.exit(5)", "exited with code 5"),
         ("def broken(:", "SyntaxError"),
         ("dist.init_process_group(rank=0, world_size=8)", "given rank 0 of 8"),
@@ -124,6 +125,16 @@ def test_a_torchrun_script_runs_unchanged(script, tmp_path):
 def test_a_faulty_script_exits_with_1(script, capsys, body, message):
     assert main(["run", "-n", "2", script(body)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_script_may_ask_for_its_backend_and_leave_abruptly(script):
+    body = """
+        dist.init_process_group("gloo")
+        assert dist.get_backend() == "gloo" and os.path.isabs(__file__)
+        dist.barrier()
+        os._exit(0)
+    """
+    assert main(["run", "-n", "2", script(body)]) == 0
 
 
 def test_bad_usage_exits_with_2(script):

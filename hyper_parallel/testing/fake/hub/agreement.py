@@ -106,13 +106,15 @@ def _message_fault(meeting: Meeting) -> Finding | None:
 
 
 class Creation(NamedTuple):
-    """One call of `new_group`."""
+    """One call of `new_group` or, with no ranks, of `init_process_group`."""
 
     ranks: tuple[int, ...]
     backend: str | None
     site: Site
 
     def __str__(self) -> str:
+        if not self.ranks:
+            return "init_process_group"
         backend = f", backend={self.backend!r}" if self.backend else ""
         return f"new_group({list(self.ranks)}{backend})"
 
