@@ -169,8 +169,8 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter
 AsyncCollectiveTensor = _functional_collectives.AsyncCollectiveTensor
 chunk_cat = torch._chunk_cat
 foreach_add_ = torch._foreach_add_
-flatten_tensors = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
-unflatten_tensors = torch._C._nn.unflatten_dense_tensors  # type: ignore[attr-defined]
+flatten_tensors = torch._C._nn.flatten_dense_tensors
+unflatten_tensors = torch._C._nn.unflatten_dense_tensors
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
@@ -193,14 +193,14 @@ def join_meshes(*meshes: device_mesh.DeviceMesh) -> device_mesh.DeviceMesh:
 # Autograd's engine, as fully_shard follows it. Nodes are numbered in the order they are made.
 current_backward_id = torch._C._current_graph_task_id  # -1 outside backward.
 next_node_number = torch._C._autograd._get_sequence_nr
-will_run_in_backward = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+will_run_in_backward = torch._C._will_engine_execute_node
 backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 hidden_from_dynamo = torch._disable_dynamo
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:
-    return node._sequence_nr()  # type: ignore[attr-defined]
+    return node._sequence_nr()
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -44,8 +44,9 @@ class Recorder:
         self._new: Measured = {}
         self._context: str | None = None
         current = _current()
-        self._collector: Any = current._collector if current else None
+        self._collector: Any = None
         if current:
+            self._collector = current._collector
             current._auto_save = False
             static = self._collector.static_context
             for inherited in self._collector.data.values():

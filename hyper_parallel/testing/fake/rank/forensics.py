@@ -41,7 +41,7 @@ class Scene(NamedTuple):
         if waited is not None and waited._replace(line=0) != here:
             return None
         call = _statement_at(started, None)
-        buffer = call and _output_name(call)
+        buffer = _output_name(call) if call else None
         if call is None or buffer is None:
             return None
         wait_line = waited.line if waited else self.site.line
