@@ -197,10 +197,25 @@ will_run_in_backward = torch._C._will_engine_execute_node
 backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 hidden_from_dynamo = torch._disable_dynamo
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def may_be_in_function_forward() -> bool:
+    """`autograd.Function` turns forward-mode gradients off too, which `no_grad` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether the storage has a user beside `tensor` and its own Python object."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -85,6 +85,7 @@ class HSDPParam:
         self.dtype: torch.dtype | None = None  # Of the shard, when `unsharded` was made.
         self._was_trainable = False  # What `unsharded.requires_grad` was last set to here.
         self.is_accumulating = False
+        self._guards_gradient = False
         self._accumulated: Tensor | None = None
 
     def shard(self) -> None:
@@ -178,6 +179,7 @@ class HSDPParam:
                 data = wrap(data, self.tp_layout)
             self.unsharded = nn.Parameter(data, dtype.is_floating_point or dtype.is_complex)
         self._was_trainable = self.unsharded.requires_grad
+        self._guards_gradient = False
         if self._was_trainable and self.reduce_dtype != dtype:
             me = weakref.proxy(self)
             self.unsharded.register_post_accumulate_grad_hook(lambda _: me.on_gradient())
@@ -198,6 +200,19 @@ class HSDPParam:
         """A view of `shape` on a flat run of rows, for a parameter not sharded on dim 0."""
         moved = flat[: math.prod(shape)].view(shape[self.dim], *self.row_shape)
         return moved.movedim(0, self.dim)
+
+    def set_accumulating(self, is_accumulating: bool) -> None:
+        self.is_accumulating = is_accumulating
+        if is_accumulating and not self._guards_gradient and self.unsharded.requires_grad:
+            self._guards_gradient = True
+            me = weakref.proxy(self)
+            self.unsharded.register_hook(lambda _: me.own_gradient())
+
+    def own_gradient(self) -> None:
+        """Autograd adds to `.grad` in place, though it may have given two the same memory."""
+        grad = self.unsharded.grad
+        if grad is not None and not grad.is_sparse and _torch.shares_memory(local_of(grad)):
+            self.unsharded.grad = grad.clone()
 
     def on_gradient(self) -> None:
         """Over several microbatches, sum in `reduce_dtype` and not in the narrower one."""

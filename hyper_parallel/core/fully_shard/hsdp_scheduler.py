@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core import _torch
+from hyper_parallel.core.fully_shard.callers import outermost_call_notes, reentrant_checkpoint
 from hyper_parallel.core.fully_shard.nested import find_tensors, map_tensors
 from hyper_parallel.core.fully_shard.streams import Streams
-from hyper_parallel.core.fully_shard.tape import Tape
+from hyper_parallel.core.fully_shard.tape import Checkpoint, Tape
 from hyper_parallel.core.fully_shard.unit import State, Unit
 
 
@@ -26,6 +27,7 @@ class _Call(NamedTuple):
     tape: Tape | None  # None if no backward will need hooks.
     first_node: int
     needs_backward: Tensor | bool  # See Note [Frozen units] in tape.py.
+    checkpoint: Checkpoint | None
 
 
 class HSDPScheduler:
@@ -40,7 +42,9 @@ class HSDPScheduler:
         self.walking: Tape | None = None
         self._recording: Tape | None = None
 
-    def enter(self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    def enter(
+        self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict, tape: Tape | None = None
+    ) -> tuple[tuple, dict]:
         in_backward = _torch.current_backward_id() >= 0
         if not self.calls:
             self._begin_forward(in_backward)
@@ -48,7 +52,16 @@ class HSDPScheduler:
                 args, kwargs = map_tensors(lambda t: t.to(self.streams.device), (args, kwargs))
         if not in_backward:
             unit.drop_stale_copy()
-        tape = self._tape() if torch.is_grad_enabled() and not unit.holds else None
+        checkpoint = None
+        if unit.holds:
+            tape = None
+        elif torch.is_grad_enabled():
+            if self._recording is None:
+                self._recording = tape or _shared_tape()
+                self._recording.join(self)
+            tape = self._recording
+        else:
+            checkpoint = self._checkpoint()
         was_in_use = bool(unit.running_calls or unit.members_to_run)
         needs_backward = _unshard(unit, tape, (args, kwargs), in_backward)
         unit.prepare_forward()
@@ -59,7 +72,10 @@ class HSDPScheduler:
             tape.record_entry(unit, (*args, *kwargs.values()), was_in_use)
         elif unit.holds and torch.is_grad_enabled():
             unit.owes_reduction = True
-        self.calls.append(_Call(unit, module, tape, _torch.next_node_number(), needs_backward))
+        first_node = _torch.next_node_number()
+        self.calls.append(_Call(unit, module, tape, first_node, needs_backward, checkpoint))
+        if checkpoint is not None:
+            checkpoint.calls.append((self, unit, module))
         if not in_backward:
             for upcoming in unit.forward_prefetch:
                 upcoming.prefetch_for_forward()
@@ -74,22 +90,34 @@ class HSDPScheduler:
         if self.walking is None:
             self.streams.follow_optimizer()
 
-    def _tape(self) -> Tape:
-        if self._recording is None:
-            self._recording = Tape(self)
-            self.tapes.add(self._recording)
-        return self._recording
+    def _checkpoint(self) -> Checkpoint | None:
+        """The reentrant checkpoint, if any, that this forward runs in."""
+        node = reentrant_checkpoint()
+        if node is None:
+            return None
+        checkpoint = Checkpoint.of(node)
+        if checkpoint is None:
+            checkpoint = (self._recording or _shared_tape()).record_checkpoint(node)
+        if outer := checkpoint.outer():
+            outer.join(self, in_checkpoint=True)
+        return checkpoint
+
+    def _pop_call(self) -> Unit:
+        call = self.calls.pop()
+        call.unit.running_calls -= 1
+        if call.checkpoint is not None:
+            call.checkpoint.calls.append((self, call.unit, None))
+        return call.unit
 
     def leave(self, output: Any) -> Any:
-        unit, module, tape, first_node, needs_backward = self.calls[-1]
+        unit, module, tape, first_node, needs_backward, _ = self.calls[-1]
         output = map_tensors(partial(_detach_from_unit, unit), output)
         expects_backward = False
         if tape is not None:
             output, expects_backward = tape.record_exit(
                 unit, output, first_node, needs_backward, is_outermost=len(self.calls) == 1
             )
-        self.calls.pop()
-        unit.running_calls -= 1
+        self._pop_call()
         unit.members_to_run.discard(module)
         # After a recomputation, the unit's backward is near, and the tape will free it.
         if _torch.current_backward_id() < 0:
@@ -113,8 +141,7 @@ class HSDPScheduler:
     def unwind(self, depth: int) -> None:
         """An exception has ended the forward calls beyond `depth`."""
         while len(self.calls) > depth:
-            unit = self.calls.pop().unit
-            unit.running_calls -= 1
+            unit = self._pop_call()
             # Checkpointing ends a recomputation early with an exception of its own.
             if _torch.current_backward_id() < 0:
                 unit.reshard()
@@ -140,15 +167,32 @@ class HSDPScheduler:
             unit.reshard()
 
 
+def _shared_tape() -> Tape:
+    """That of the recomputation, or else of the outermost module's call, now under way."""
+    checkpoint = Checkpoint.of(_torch.running_node())
+    if checkpoint is not None and checkpoint.tape is not None:
+        return checkpoint.tape
+    tapes, backward_id = outermost_call_notes(), _torch.current_backward_id()
+    if backward_id not in tapes or tapes[backward_id].was_walked:
+        tapes[backward_id] = Tape()
+    return tapes[backward_id]
+
+
 def _unshard(unit: Unit, tape: Tape | None, inputs: Any, in_backward: bool) -> Tensor | bool:
     """Gather `unit`; return whether, as far as all ranks know, a backward may need it again."""
-    keep_part = tape is not None and not in_backward
+    if in_backward:  # It stays gathered, so there is nothing to agree on.
+        unit.unshard()
+        return True
+    keep_part = tape is not None
     is_trainable = unit.is_trainable()
     if not is_trainable and tape is not None and tape.has_trainable_unit and unit.params:
         tensors = [t for t in find_tensors(inputs) if t.is_floating_point() or t.is_complex()]
-        if tensors:
+        if tensors and tape.root_has_trainable_unit:
             any_voted = unit.unshard_with_vote(any(t.requires_grad for t in tensors), keep_part)
             return True if any_voted is None else any_voted
+        if tensors and unit.is_root and unit.reshards_between_passes:
+            unit.unshard(keep_part)
+            return True
     unit.unshard(keep_part)
     return is_trainable
 

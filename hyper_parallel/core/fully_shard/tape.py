@@ -12,6 +12,15 @@ Backward gathers a frozen unit only if a gradient passes through it. That may be
 alone, if they alone used an earlier parameter. So, after a trainable unit, each rank says in the
 frozen unit's forward all-gather whether its inputs require a gradient, and backward gathers it if
 any rank's did. Where that all-gather was already under way, all ranks assume so.
+
+Note [No sharded root]
+Each layer is then a root with its own scheduler. They share one tape for as long as the outermost
+module's call lasts, so a backward that reaches any of them walks over all.
+
+Note [Reentrant checkpoints]
+Such a checkpoint runs its units without gradients, and again, on a tape of their own, when backward
+reaches its node. The outer tape keeps a list of those calls. A rank that walks past the list, and
+has not run the node, makes the same calls with no computation in them.
 """
 
 import itertools
@@ -20,7 +29,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hyper_parallel.core import _torch
 from hyper_parallel.core.fully_shard.nested import find_tensors, map_tensors
@@ -30,6 +39,19 @@ if TYPE_CHECKING:
     from hyper_parallel.core.fully_shard.hsdp_scheduler import HSDPScheduler
 
 _serials = itertools.count()
+
+
+class Checkpoint:
+    """See Note [Reentrant checkpoints]."""
+
+    def __init__(self, outer: "Tape") -> None:
+        self.outer = weakref.ref(outer)  # The node's hook keeps it alive.
+        self.calls: list[tuple[HSDPScheduler, Unit, nn.Module | None]] = []  # None on leaving.
+        self.tape: Tape | None = None  # Of the recomputation.
+
+    @staticmethod
+    def of(node: Any) -> "Checkpoint | None":
+        return getattr(node, "_hsdp_checkpoint", None)
 
 
 class _Mark(NamedTuple):
@@ -54,16 +76,19 @@ class _Boundary(torch.autograd.Function):
 class Tape:
     """One outermost forward. Only the hooks in its graph keep it alive."""
 
-    def __init__(self, scheduler: "HSDPScheduler") -> None:
-        self._scheduler = scheduler
+    def __init__(self) -> None:
+        # For each, whether it has units outside checkpoints. See Note [No sharded root].
+        self._schedulers: dict[HSDPScheduler, bool] = {}
         self._serial = next(_serials)
         self._is_recomputation = _torch.current_backward_id() >= 0
-        self._marks: list[_Mark] = []
+        self._marks: list[_Mark | Checkpoint] = []
+        self._root_entries: set[int] = set()
+        self._newest_root = 0
         self._first_entry: dict[Unit, int] = {}
         self._boundaries: list[weakref.ref[Any]] = []
         self._newest_hooked = -1
         self._newest_trainable = -1  # The position of its entry.
-        self._undecided: dict[int, Tensor] = {}  # By position. See Note [Frozen units].
+        self._undecided: dict[int, tuple[Unit, Tensor]] = {}  # See Note [Frozen units].
         # Of the backward that is walking the tape:
         self._backward_id = -1
         self._position = 0
@@ -73,6 +98,28 @@ class Tape:
     @property
     def has_trainable_unit(self) -> bool:
         return self._newest_trainable >= 0
+
+    @property
+    def root_has_trainable_unit(self) -> bool:
+        return self._newest_trainable >= self._newest_root
+
+    @property
+    def was_walked(self) -> bool:
+        return self._backward_id >= 0
+
+    def join(self, scheduler: "HSDPScheduler", in_checkpoint: bool = False) -> None:
+        self._schedulers[scheduler] = self._schedulers.get(scheduler) or not in_checkpoint
+        scheduler.tapes.add(self)
+        if not in_checkpoint:
+            self._newest_root = len(self._marks)
+            self._root_entries.add(self._newest_root)
+
+    def record_checkpoint(self, node: Any) -> Checkpoint:
+        checkpoint = node._hsdp_checkpoint = Checkpoint(self)
+        self._marks.append(checkpoint)
+        self._boundaries.append(weakref.ref(node))
+        node.register_prehook(partial(self._on_recomputation, checkpoint, len(self._marks)))
+        return checkpoint
 
     def record_entry(self, unit: Unit, inputs: Any, was_in_use: bool) -> None:
         position = len(self._marks)
@@ -102,9 +149,9 @@ class Tape:
         if nodes or self._newest_trainable >= self._first_entry[unit]:
             needs_backward = True
         if isinstance(needs_backward, Tensor):
-            self._undecided[len(self._marks)] = needs_backward
+            self._undecided[len(self._marks)] = unit, needs_backward
         if needs_backward is not False:
-            hook = partial(self._on_output_gradient, len(self._marks))
+            hook = partial(self._on_output_gradient, unit, len(self._marks))
             self._marks.append(_Mark(unit, True))
             self._newest_hooked = max(nodes, default=-1)
             for node in nodes.values():
@@ -117,13 +164,19 @@ class Tape:
             self._boundaries.append(weakref.ref(tensor.grad_fn))
         return tensor
 
-    def _on_output_gradient(self, position: int, _grads: Any) -> None:
+    def _reach(self, position: int) -> None:
         if self._backward_id != _torch.current_backward_id():
             self._start()
         self._walk_to(position)
-        unit = self._marks[position].unit
+
+    def _on_recomputation(self, checkpoint: Checkpoint, position: int, _grads: Any) -> None:
+        self._reach(position)
+        checkpoint.tape = Tape()
+
+    def _on_output_gradient(self, unit: Unit, position: int, _grads: Any) -> None:
+        self._reach(position)
         if unit.state is not State.UNSHARDED:  # A branch through another device can come late.
-            self._begin_unit(position)
+            self._begin_unit(unit, position)
 
     def _on_input_gradient(self, position: int, _grads: Any) -> None:
         if self._backward_id == _torch.current_backward_id():
@@ -133,21 +186,20 @@ class Tape:
         self._backward_id = _torch.current_backward_id()
         self._position = len(self._marks)
         self._is_complete = _torch.backward_reaches_all_leaves()
-        for position, any_voted in self._undecided.items():
+        for position, (unit, any_voted) in self._undecided.items():
             if not any_voted:
-                self._marks[position] = _Mark(self._marks[position].unit, False, was_in_use=True)
+                self._marks[position] = _Mark(unit, False, was_in_use=True)
         self._undecided.clear()
-        scheduler = self._scheduler
         # Autograd sums a parameter's gradient over all forwards before it stores it.
         self._reduced_later = {
             unit
-            for tape in scheduler.tapes
+            for tape in {tape for scheduler in self._schedulers for tape in scheduler.tapes}
             if tape._serial < self._serial and tape._will_be_walked()
             for unit in tape._first_entry
         }
-        if not self._is_recomputation:
+        for scheduler in () if self._is_recomputation else self._schedulers:
             newer = scheduler.walking
-            if newer is not None and newer._backward_id == self._backward_id:
+            if newer and newer is not self and newer._backward_id == self._backward_id:
                 newer._walk_to(0)
             scheduler.walking = self
         _torch.call_after_backward(self._finish)
@@ -160,36 +212,63 @@ class Tape:
         if self._is_complete:
             self._walk_to(0)
         # Reentrant checkpointing runs a backward inside the user's, which is the one to finish.
-        if self._scheduler.walking is (None if self._is_recomputation else self):
-            self._scheduler.finish_backward()
+        for scheduler in reversed(self._schedulers):
+            if scheduler.walking is (None if self._is_recomputation else self):
+                scheduler.finish_backward()
 
     def _walk_to(self, position: int) -> None:
         while self._position > position:
             self._position -= 1
-            if self._marks[self._position].is_exit:
-                self._begin_unit(self._position)
+            mark = self._marks[self._position]
+            if isinstance(mark, Checkpoint):
+                self._end_checkpoint(mark)
+            elif mark.is_exit:
+                self._begin_unit(mark.unit, self._position)
             else:
-                self._end_unit(self._position)
+                self._end_unit(mark, self._position)
 
-    def _begin_unit(self, position: int) -> None:
-        unit = self._marks[position].unit
+    def _end_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """Do what its backward has not done on this rank."""
+        tape, checkpoint.tape = checkpoint.tape, None
+        if not self._is_complete:  # Then no rank can have run it.
+            return
+        if tape is None:
+            tape = Tape()
+            with torch.enable_grad():
+                for scheduler, unit, module in checkpoint.calls:
+                    if module is None:
+                        scheduler.leave(None)
+                    else:
+                        scheduler.enter(unit, module, (), {}, tape)
+        if not tape.was_walked:
+            tape._position = len(tape._marks)
+            with torch.no_grad():
+                tape._finish()
+        for scheduler in tape._schedulers:
+            if not self._schedulers.get(scheduler):  # No later reduction of its own would free it.
+                scheduler.streams.free_scatter_input()
+
+    def _begin_unit(self, unit: Unit, position: int) -> None:
         unit.owes_reduction |= self._is_complete
         unit.unshard()
         for upcoming in unit.backward_prefetch or self._upcoming(position):
             upcoming.prefetch()
 
-    def _end_unit(self, position: int) -> None:
-        unit, _, was_in_use = self._marks[position]
+    def _end_unit(self, mark: _Mark, position: int) -> None:
+        unit, _, was_in_use = mark
         if position == self._first_entry[unit] and unit not in self._reduced_later:
             unit.finish_backward()
         elif unit.reshards_between_passes and not was_in_use and [unit] != self._upcoming(position):
             unit.reshard_in_backward()
 
     def _upcoming(self, position: int) -> list[Unit]:
-        """The unit, if any, whose backward begins next."""
+        """The unit, if any, whose backward begins next below the same root."""
         for earlier in range(position - 1, -1, -1):
-            if self._marks[earlier].is_exit:
-                return [self._marks[earlier].unit]
+            if earlier + 1 in self._root_entries:
+                break
+            mark = self._marks[earlier]
+            if isinstance(mark, _Mark) and mark.is_exit:
+                return [mark.unit]
         return []
 
 

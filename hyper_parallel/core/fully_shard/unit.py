@@ -120,12 +120,12 @@ class Unit:
     def prepare_forward(self) -> None:
         for param in self.params:
             param.match_requires_grad()
-        if self.mp_policy.reduce_dtype is not None:
+        if self.holds or not self.requires_gradient_sync or self.mp_policy.reduce_dtype is not None:
             self.note_accumulation()
 
     def note_accumulation(self) -> None:
         for param in self.params:
-            param.is_accumulating = self.holds > 0 or not self.requires_gradient_sync
+            param.set_accumulating(self.holds > 0 or not self.requires_gradient_sync)
 
     def reshard(self, keep_part: bool = False) -> None:
         """Free the whole parameters, unless a forward or a hold is using them."""
