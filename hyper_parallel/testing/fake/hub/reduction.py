@@ -1,8 +1,6 @@
 """Reduce in rank order, rounding after each step, so that results repeat bit for bit."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy
@@ -28,35 +26,17 @@ _NUMPY_DTYPES = {dtype.name: dtype for dtype in map(numpy.dtype, "?BbhiqfdFD")}
 # A block of the total stays in the cache while every rank's part is added to it.
 _NUMPY_BLOCK_BYTES = 2**19
 _TORCH_BLOCK_BYTES = 2**15
-_BYTES_PER_THREAD = 2**21
 
 
 def reduce_into(total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str) -> None:
     """Fold `others` into `total`, which holds the first rank's values."""
-    nbytes = len(total)
-    if nbytes <= _NUMPY_BLOCK_BYTES and dtype in _NUMPY_DTYPES:
-        _fold_numpy(total, others, dtype, reduce_op)
-        return
-    if nbytes < 2 * _BYTES_PER_THREAD:
-        _reduce_blocks(total, others, dtype, reduce_op, 0, 1)
-        return
-    count = min(len(os.sched_getaffinity(0)), nbytes // _BYTES_PER_THREAD)
-    with ThreadPoolExecutor(count) as threads:
-        shares = [
-            threads.submit(_reduce_blocks, total, others, dtype, reduce_op, share, count)
-            for share in range(count)
-        ]
-    for share in shares:
-        share.result()
-
-
-def _reduce_blocks(
-    total: Buffer, others: Sequence[Buffer], dtype: str, reduce_op: str, share: int, shares: int
-) -> None:
     native = dtype in _NUMPY_DTYPES
     fold, block = (_fold_numpy, _NUMPY_BLOCK_BYTES) if native else (_fold_torch, _TORCH_BLOCK_BYTES)
+    if 0 < len(total) <= block:
+        fold(total, others, dtype, reduce_op)
+        return
     whole = memoryview(total)
-    for start in range(share * block, len(total), shares * block):
+    for start in range(0, len(total), block):
         span = slice(start, start + block)
         fold(whole[span], [other[span] for other in others], dtype, reduce_op)
 
