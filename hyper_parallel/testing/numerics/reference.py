@@ -1,5 +1,6 @@
 """The reference of a parity check, and how far a model's tensors may lie from it."""
 
+import functools
 import math
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -53,9 +54,11 @@ class Reference:
             for entry in entries
         }
         sizes: dict[tuple[Any, str | None], list[tuple[float, int]]] = defaultdict(list)
+        self._norms: dict[Key, float] = {}
         for key, tensor, _ in self.entries.values():
             if tensor is not None and key.role != "buffer":
                 size = norm(widened(gathered(tensor))), tensor.numel()
+                self._norms[key] = size[0]
                 sizes[_kin(key), key.name.rpartition(".")[0]].append(size)
                 sizes[_kin(key), None].append(size)
         self._rms = {place: tolerance.root_mean_square(found) for place, found in sizes.items()}
@@ -74,7 +77,19 @@ class Reference:
         """The rounding noise to expect in each element, however small the element is."""
         in_module = self._rms.get((_kin(key), key.name.rpartition(".")[0]), 0.0)
         in_model = self._rms.get((_kin(key), None), 0.0)
-        return rtol * max(tolerance.MODULE_FLOOR * in_module, tolerance.MODEL_FLOOR * in_model)
+        noise = rtol * max(tolerance.MODULE_FLOOR * in_module, tolerance.MODEL_FLOOR * in_model)
+        if key.state_key != "exp_avg":
+            return noise
+        # An average has its gradient's noise, also where Muon has the rest of the module.
+        return max(noise, self._averaged_share * self._noise(Key(key.name, "gradient"), rtol))
+
+    @functools.cached_property
+    def _averaged_share(self) -> float:
+        """How large Adam's averages are beside the gradients that they average."""
+        averaged = [key for key in self.entries if key.state_key == "exp_avg"]
+        averages = math.hypot(*(self._norms.get(key, 0.0) for key in averaged))
+        gradients = math.hypot(*(self._norms.get(Key(k.name, "gradient"), 0.0) for k in averaged))
+        return min(averages / gradients, 1.0) if gradients else 0.0
 
     def _default_rtol(self, entry: Entry) -> float:
         dtype = (entry.owner if entry.tensor is None else entry.tensor).dtype
@@ -106,7 +121,9 @@ class Reference:
         error = difference(actual, expected)
         if key.role == "value":
             noise = self._noise(Key(key.name, "gradient"), 10 * self.precision)
-            error = tolerance.unexplained_by_adam(self.entries[key].owner, error, noise)
+            owner = self.entries[key].owner
+            noise = noise or tolerance.remembered_noise(owner, 10 * self.precision)
+            error = tolerance.unexplained_by_adam(owner, error, noise)
         elif key.role != "buffer" and self.rtol is None:
             return tolerance.along_and_across(error, expected)
         elif key.name.endswith("running_mean"):

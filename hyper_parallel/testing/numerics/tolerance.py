@@ -86,6 +86,16 @@ def _gradient_sizes(parameter: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
+def remembered_noise(parameter: torch.Tensor, rtol: float) -> float:
+    """The noise in each gradient element, by Adam's averages, once the gradients are zeroed."""
+    travel = travel_of(parameter)
+    optimizer: Any = travel and travel.optimizer()
+    squares = [state.get("exp_avg_sq") for state in optimizer.state.values()] if optimizer else []
+    plain = [square for square in squares if square is not None and not is_dtensor(square)]
+    sizes = ((norm(widened(gathered(square)).sqrt()), square.numel()) for square in plain)
+    return rtol * MODEL_FLOOR * root_mean_square(sizes)
+
+
 def unexplained_by_adam(parameter: torch.Tensor, error: torch.Tensor, noise: float) -> torch.Tensor:
     """The difference, less what Adam makes of gradient elements that are only noise.
 
