@@ -121,6 +121,19 @@ def before_shutdown(notify: Callable[[dist.ProcessGroup], None]) -> None:
     dist.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign]
 
 
+def keep_join_handles() -> None:
+    """DDP's reducer reads the handle of `Join`'s all-reduce for as long as it lives."""
+    reducer: Any = dist.Reducer
+    original = reducer._set_forward_pass_work_handle
+    latest: dict[int, dist.Work] = {}
+
+    def set_handle(self: Any, work: dist.Work, static_size: bool) -> None:
+        latest[id(self)] = work
+        original(self, work, static_size)
+
+    reducer._set_forward_pass_work_handle = set_handle
+
+
 def before_collecting_futures(prepare: Callable[[list[Any]], None]) -> None:
     """`torch.futures.wait_all` and `collect_all` look at futures from C++."""
     original = torch._C._collect_all

@@ -1,6 +1,8 @@
 """The private parts of pytest that the plugin uses, in one place."""
 
+import functools
 import os
+import unittest
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,14 +43,22 @@ def restore_method_name(item: pytest.Item) -> bool:
 
 
 def before_unittest_tear_down(item: Any, notify: Callable[[BaseException], object]) -> None:
-    """pytest hears of a unittest failure at once, but tells its hooks only after `tearDown`."""
-    original = item._addexcinfo
+    """pytest tells its hooks of a unittest failure only after `tearDown`, which may communicate."""
 
-    def add(raw: Any) -> None:
-        original(raw)
-        notify(item._excinfo[-1].value)
+    def watched(step: Callable[..., None], *args: Any) -> None:
+        __tracebackhide__ = True
+        try:
+            step(*args)
+        except unittest.SkipTest:
+            raise
+        except (Exception, pytest.fail.Exception) as error:
+            notify(error)
+            raise
 
-    item._addexcinfo = add
+    if any(getattr(part, "__unittest_expecting_failure__", False) for part in (item.obj, item.cls)):
+        return
+    for name in ("_callSetUp", "_callTestMethod"):
+        setattr(item.instance, name, functools.partial(watched, getattr(item.instance, name)))
 
 
 def tear_down_to(session: pytest.Session, item: pytest.Item | None) -> None:

@@ -88,6 +88,12 @@ def flush_output() -> None:
             stream.flush()  # type: ignore[union-attr]
 
 
+def trim_heap() -> None:
+    """Give back the holes that freed tensors leave between longer-lived objects."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
+
+
 def live_as_child(parent: int, body: Callable[[], object]) -> NoReturn:
     """Run `body` and exit. The process dies with its parent, and leaves Ctrl-C to it."""
     code = 1

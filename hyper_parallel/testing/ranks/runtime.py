@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import itertools
 import os
 import random
 import traceback
@@ -23,7 +24,7 @@ from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.ranks import coverage
 from hyper_parallel.testing.ranks.groups import Groups
 from hyper_parallel.testing.ranks.job import Job
-from hyper_parallel.testing.ranks.launch import Seat, connect, flush_output
+from hyper_parallel.testing.ranks.launch import Seat, connect, flush_output, trim_heap
 from hyper_parallel.testing.ranks.link import STACK_SIGNAL, Link, Stranded
 from hyper_parallel.testing.ranks.tracing import Tracer
 from hyper_parallel.testing.sanitize.pinning import simulated_pinning
@@ -31,6 +32,7 @@ from hyper_parallel.testing.sanitize.sanitizer import Sanitizer
 from hyper_parallel.testing.source import raised_at, syntax_of
 from hyper_parallel.testing.world import World
 
+_JOBS_BETWEEN_TRIMS = 100
 _installed = contextlib.ExitStack()
 
 
@@ -70,7 +72,9 @@ class Rank:
         self, execute: Callable[[Job], Any], leave: Callable[[], None] = lambda: None
     ) -> None:
         """Run jobs until one is the last or fails. `leave` cleans up before the process ends."""
-        while True:
+        for count in itertools.count(1):
+            if not count % _JOBS_BETWEEN_TRIMS:
+                trim_heap()
             job = self.link.receive()
             result = self._run(job, execute)
             reusable = not (job.last or self.link.stopped) and self._groups.reusable

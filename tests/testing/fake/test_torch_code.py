@@ -115,18 +115,20 @@ def test_ddp_hooks(world, checks, hook):
 
 
 @on_ranks(3)
-def test_ddp_join(world, checks):
+@pytest.mark.parametrize("by_all_ranks", [True, False])
+def test_ddp_join(world, checks, by_all_ranks):
     reference, model = twins(world)
     model = DDP(model)
     optimizer, plain = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference))
-    with Join([model]):
+    with Join([model], divide_by_initial_world_size=by_all_ranks):
         for step in range(world.rank + 1):
             optimizer.zero_grad()
             loss(model, batch(world, step)[world.rank]).backward()
             optimizer.step()
     for step in range(world.size):
         plain.zero_grad()
-        (sum(loss(reference, own) for own in batch(world, step)[step:]) / world.size).backward()
+        divisor = world.size if by_all_ranks else world.size - step
+        (sum(loss(reference, own) for own in batch(world, step)[step:]) / divisor).backward()
         plain.step()
     assert_close(list(model.parameters()), list(reference.parameters()))
 

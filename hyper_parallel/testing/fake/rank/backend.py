@@ -47,6 +47,7 @@ class FakeBackend:
         _c10d.register_inert_backend(BACKEND_NAME, batching=RULES[target].streams)
         _c10d.wrap_coalescing(self._start_batch, self._end_batch)
         _c10d.wrap_reducing_methods(self._thread)
+        _c10d.keep_join_handles()
         _c10d.before_shutdown(self._forget)
         _c10d.before_collecting_futures(self._force_futures)
         dist.monitored_barrier = self._wrap_monitored_barrier(dist.monitored_barrier)

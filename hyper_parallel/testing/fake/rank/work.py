@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from hyper_parallel.testing.fake.rank.engine import Engine, Pending
 
 # C++ can outlive Python's last reference to a handle, and would then wait on an empty shell for
-# ever. So dropped handles are kept for a while, without their tensors.
+# ever. So the latest dropped handles are kept, without their tensors. Keeping many would fragment
+# the heap.
 _dropped: list["Work"] = []
-_DROPPED_KEPT = 4096
+_DROPPED_KEPT = 128
 
 
 class Work(dist.Work):
@@ -34,7 +35,7 @@ class Work(dist.Work):
         vars(self).clear()
         _dropped.append(self)
         if len(_dropped) > 2 * _DROPPED_KEPT and not _torch.unwaited_functional_calls():
-            del _dropped[:_DROPPED_KEPT]
+            del _dropped[:-_DROPPED_KEPT]
 
     @_torch.hidden_from_dynamo
     def wait(self, timeout: Any = None) -> bool:
