@@ -34,8 +34,9 @@ class HSDPModule(nn.Module):
         # Slicing a Sequential calls its class; the slice is an ordinary module.
         return cls._unsharded_class(*args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _run_or_unwind(self, super().__call__, args, kwargs)
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        # Not `__call__`, which a layer that checkpoints `super().__call__` would go around.
+        return _run_or_unwind(self, super()._call_impl, args, kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(

@@ -5,6 +5,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from hyper_parallel import (
@@ -103,3 +104,19 @@ def test_the_two_meshes_must_be_axes_of_one(world):
     for bad in (mesh["tp"], mesh, None):
         with pytest.raises(ValueError, match=r"'head\.weight': it is already a DTensor"):
             fully_shard(model, mesh=bad)
+
+
+class SelfCheckpointing(nn.Sequential):
+    """As the layers of many releases of transformers are."""
+
+    def __call__(self, x):
+        return checkpoint(super().__call__, x, use_reentrant=False)
+
+
+@pytest.mark.ranks(2)
+def test_a_layer_that_checkpoints_its_own_call(world):
+    layers = [SelfCheckpointing(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)) for _ in range(2)]
+    twins = Twins(world, nn.Sequential(*layers))
+    for module in (*layers, twins.model):
+        fully_shard(module)
+    twins.train()
