@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
+from time import monotonic, sleep  # By name, since tests patch the module.
 from typing import Any
 
 from torch import Tensor
@@ -147,7 +147,7 @@ class Engine:
             with self._lock:
                 self._exchange(("poll", pending.number, tuple(site)))
             if pending.pieces is None:
-                time.sleep(1e-4)  # A loop that polls must leave the cores to the other ranks.
+                sleep(1e-4)  # A loop that polls must leave the cores to the other ranks.
                 return False
         self.complete(pending, site)
         return pending.delivered
@@ -246,21 +246,21 @@ class Engine:
             return
         me = threading.get_ident()
         self._waiting_threads.add(me)
-        start = resting_since = time.monotonic()
+        start = resting_since = monotonic()
         last_needed = 0.0
         try:
             while pending.pieces is None:
-                now, needed = time.monotonic(), seconds_until_blocked(self._waiting_threads)
+                now, needed = monotonic(), seconds_until_blocked(self._waiting_threads)
                 if needed != last_needed:
                     resting_since, last_needed = now, needed
                 if now - resting_since > needed:
                     self._block(pending, site, at_any=True)
-                    resting_since = time.monotonic()
+                    resting_since = monotonic()
                 else:
                     with self._lock:
                         self._exchange(("poll",))
                 if pending.pieces is None:
-                    time.sleep(min((now - start) / 2, 0.005))
+                    sleep(min((now - start) / 2, 0.005))
         finally:
             self._waiting_threads.discard(me)
 
