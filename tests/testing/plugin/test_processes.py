@@ -35,7 +35,12 @@ def test_ending_pytest_leaves_nothing(pytester, write, number):
             dist.barrier()
     """)
     shared_before = set(os.listdir("/dev/shm"))
-    process = psutil.Popen([sys.executable, "-m", "pytest"], stdout=subprocess.DEVNULL)
+    process = psutil.Popen(
+        [sys.executable, "-m", "pytest"],
+        stdout=subprocess.DEVNULL,
+        # A shell's background job hands down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while len(list(pytester.path.glob("started*"))) < 3:
         assert process.poll() is None
         time.sleep(0.05)
