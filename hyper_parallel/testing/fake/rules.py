@@ -48,7 +48,7 @@ RULES = {
             monitored_barrier=False,
             collective_layout="contiguous",
             p2p_layout="contiguous",
-            lacks_reductions=_BITWISE | {"PREMUL_SUM"},
+            lacks_reductions=_BITWISE,
             lacks_dtypes=frozenset({"complex32", "complex64", "complex128"}),
             cannot_reduce=_WIDE_UNSIGNED | {"float64"},
         ),
