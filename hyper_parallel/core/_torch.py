@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives, device_mesh
+from torch.optim.adam import _fused_adam, _multi_tensor_adam, _single_tensor_adam
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
 from torch.optim.optimizer import _get_value
 from torch.utils import _foreach_utils, _pytree
@@ -69,6 +70,11 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def defaults_to_foreach(device: torch.device) -> bool:
     """Whether an optimizer given neither `foreach` nor `fused` batches tensors on `device`."""
     return device.type in _foreach_utils._get_foreach_kernels_supported_devices()
+
+
+# What `torch.optim.adam.adam` chooses among, and the kernels that the last of them calls.
+single_tensor_adam, foreach_adam, fused_adam = _single_tensor_adam, _multi_tensor_adam, _fused_adam
+fused_adam_kernel, fused_adamw_kernel = torch._fused_adam_, torch._fused_adamw_
 
 
 def run_backward(

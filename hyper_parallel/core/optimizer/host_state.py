@@ -11,6 +11,9 @@ from hyper_parallel.core import device
 from hyper_parallel.core.optimizer.config import ADAM_KEYS, MUON_KEYS
 from hyper_parallel.core.optimizer.shards import MemoryOrder, from_shard, local
 
+# A trainer may keep notes of its own beside these, and change them without a new layout.
+UPDATED_KEYS = ("step", *ADAM_KEYS, *MUON_KEYS)
+
 
 class Fence:
     """The end of the latest write-back. The host passes it before it touches swapped state."""
@@ -106,7 +109,7 @@ class HostState(_MappingMethods, dict[str, Any]):
         return value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.reassigned |= key in self and dict.__getitem__(self, key) is not value
+        self.reassigned |= key in UPDATED_KEYS and dict.get(self, key) is not value
         dict.__setitem__(self, key, value)
 
     def __delitem__(self, key: str) -> None:

@@ -41,8 +41,8 @@ class Muon(torch.optim.Muon):
                 _descend(param, group, _orthogonalise(group, self._advance_momentum(param, group)))
         for (mesh, axes), batch in batches.items():
             jobs = [
-                Job(param, self._advance_momentum(param, group), partial(_orthogonalise, group))
-                for param, group in batch
+                Job(p, partial(self._advance_momentum, p, group), partial(_orthogonalise, group))
+                for p, group in batch
             ]
             directions = map_whole_matrices(jobs, mesh, axes)
             for (param, group), direction in zip(batch, directions, strict=True):
@@ -74,15 +74,16 @@ def check_group(group: Group) -> None:
             raise RuntimeError("Muon does not support complex parameters")
 
 
-def _orthogonalise(group: Group, matrix: Tensor) -> Tensor:
+def _orthogonalise(group: Group, x: Tensor) -> Tensor:
     """Newton-Schulz: X <- aX + (bG + cG²)X with G = XXᵀ, on the side where G is smaller."""
     a, b, c = group["ns_coefficients"]
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if tall else matrix
+    tall = x.shape[0] > x.shape[1]
+    x = x.T if tall else x
     x = x.div_(x.norm().clamp(min=group["eps"]))
     for _ in range(group["ns_steps"]):
         gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, gram, x, beta=a)
     return x.T if tall else x
 
 

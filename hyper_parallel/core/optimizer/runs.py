@@ -1,7 +1,6 @@
-"""Update a staged partition in runs, where the update is elementwise.
+"""Runs: the calls of an elementwise update on a staged partition.
 
-A run is one call of the optimizer's update. It is short enough that the update's temporaries fit
-an allowance, so a long tensor takes several runs and short ones share one.
+A run is planned once, and holds no parameter or gradient.
 
 Note [Unfinished steps]
 A run that raises is undone, since the host still has its state. Parameters have no such copy, so
@@ -10,9 +9,6 @@ decay is the update's only write to a parameter before its last operation. The n
 that parameter does just what is left, and only then does its counter move.
 """
 
-import math
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -28,7 +24,6 @@ from hyper_parallel.core.optimizer.adapter import (
     Work,
 )
 from hyper_parallel.core.optimizer.pager import Staged
-from hyper_parallel.core.optimizer.partition import CUT_ELEMENTS, SERIAL_ELEMENTS
 
 
 class Segment(NamedTuple):
@@ -39,8 +34,12 @@ class Segment(NamedTuple):
     stop: int
 
     @property
+    def numel(self) -> int:
+        return self.stop - self.start
+
+    @property
     def is_whole(self) -> bool:
-        return self.stop - self.start == self.staged.owner.numel
+        return self.numel == self.staged.owner.numel
 
     def of(self, flat: Tensor) -> Tensor:
         """This segment's part of a tensor that spans the piece."""
@@ -51,6 +50,11 @@ class Segment(NamedTuple):
             return self.staged.state
         staging = self.staged.staging
         return self.staged.state | {key: self.of(flat) for key, flat in staging.items()}
+
+    def fetch_again(self) -> None:
+        """Undo whatever was written to this segment's staged state."""
+        for key, flat in self.staged.staging.items():
+            self.of(flat).copy_(self.of(self.staged.piece.host[key]))
 
     def follows(self, other: "Segment") -> bool:
         """Whether each staged tensor begins where that of `other` ends."""
@@ -70,64 +74,96 @@ class Kind(NamedTuple):
     resident: tuple[str, ...]  # Elementwise state that is not swapped.
     decayed: bool = False
     joined: bool = False
-
-    def limit(self, allowance: int) -> float:
-        """The most elements in a run."""
-        if not self.kernel.temporaries:
-            return math.inf
-        copies = self.kernel.temporaries + 2 * len(self.resident) + 2 * self.joined
-        numel = max(1, allowance // (copies * self.dtype.itemsize * CUT_ELEMENTS)) * CUT_ELEMENTS
-        return min(numel, SERIAL_ELEMENTS) if self.joined else numel
+    long: bool = False
 
 
 class Run:
-    """One call of the update. It is planned once, and holds no parameter or gradient."""
+    """Updates segments as so many tensors. `thrifty` spends time to save a temporary."""
 
     def __init__(
-        self, adapter: ElementwiseAdapter, kind: Kind, segments: list[Segment], limit: float
+        self, adapter: ElementwiseAdapter, kind: Kind, segments: list[Segment], thrifty: bool
     ) -> None:
         self._adapter, self._kind, self._segments = adapter, kind, segments
         self._ids = [segment.staged.param_id for segment in segments]
-        self._states = [segment.state() for segment in segments]
-        # Among short tensors there is room to spare, and thrift would cost time.
-        if 3 * max(segment.stop - segment.start for segment in segments) > limit:
-            self._states = [adapter.thrifty(kind.kernel, state) for state in self._states]
-        self._counters = [state["step"] for state in self._states]
+        states = [segment.state() for segment in segments]
+        if thrifty:
+            states = [adapter.thrifty(kind.kernel, state) for state in states]
+        self._state = adapter.by_key(states)
+        self._counters = self._state["step"]
         self._cut = [(i, segment) for i, segment in enumerate(segments) if not segment.is_whole]
-        self._joined: State = {}
-        if kind.joined and len(segments) > 1:
-            numel = sum(segment.stop for segment in segments)
-            staging = segments[0].staged.staging
-            joined = {key: flat.as_strided((numel,), (1,)) for key, flat in staging.items()}
-            self._joined = adapter.thrifty(kind.kernel, joined)
-            # Tensors that differ only in their number of rows are joined with no view of each.
-            shapes = [segment.staged.owner.order.shape for segment in segments]
-            alike = len({shape[1:] for shape in shapes}) == 1
-            self._rows = [shape[0] for shape in shapes] if alike else []
+        self._noted = segments if kind.decayed else [segment for _, segment in self._cut]
 
     def __call__(self, active: Active) -> None:
-        group = self._adapter.optimizer.param_groups[self._kind.group]
-        params = [active[param_id][1] for param_id in self._ids]
-        grads = [active[param_id][2] for param_id in self._ids]
-        if self._joined and len(set(map(_torch.read_step_counter, self._counters))) == 1:
-            self._update_joined(group, params, grads)
-            return
-        states = self._states.copy()
+        self._update(
+            self._adapter.optimizer.param_groups[self._kind.group],
+            [active[param_id][1] for param_id in self._ids],
+            [active[param_id][2] for param_id in self._ids],
+        )
+
+    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor]) -> None:
+        state = self._state
+        if self._cut:
+            state = state | {key: state[key].copy() for key in ("step", *self._kind.resident)}
         for index, (staged, start, stop) in self._cut:
             elements = staged.owner.order.elements
             params[index] = elements(params[index], start, stop)
             grads[index] = elements(grads[index], start, stop)
-            states[index] = state = states[index].copy()
             for key in self._kind.resident:
-                state[key] = elements(state[key], start, stop)
+                state[key][index] = elements(state[key][index], start, stop)
             if stop < staged.owner.numel:  # Only the last segment counts the step.
-                state["step"] = state["step"].clone()
+                state["step"][index] = self._counters[index].clone()
         if self._kind.decayed:
             group = group | {"weight_decay": 0}
-        self._update_apart(Work(group, params, grads, states))
+        self._update_or_undo(Work(group, params, grads, state))
 
-    def _update_joined(self, group: Group, params: list[Tensor], grads: list[Tensor]) -> None:
-        """Update neighbours as one tensor: their packed state already is one."""
+    def _update_or_undo(self, work: Work) -> None:
+        _, params, _, state = work
+        kernel, counters = self._kind.kernel, state["step"]
+        # A batched kernel takes all its tensors through each operation, so the first tells all.
+        watched = 1 if kernel.batched else len(params)
+        counts = list(map(_count, counters[:watched]))
+        writes = list(map(_torch.write_count, params[:watched]))
+        resident = self._kind.resident if kernel.temporaries else ()
+        backups = {key: [tensor.clone() for tensor in state[key]] for key in resident}
+        try:
+            self._adapter.update_alike(kernel, work)
+        except BaseException:
+            # The update starts on a tensor by counting its step.
+            if begun := [index for index in range(watched) if counters[index] != counts[index]]:
+                first = begun[-1]
+                _note_updated(self._segments[:first])
+                for index in range(first, len(params) if kernel.batched else first + 1):
+                    segment = self._segments[index]
+                    segment.fetch_again()
+                    counters[index].sub_(1)
+                    for key in resident:
+                        state[key][index].copy_(backups[key][index])
+                    if _torch.write_count(params[first]) != writes[first]:
+                        segment.staged.owner.decayed = segment.stop
+            raise
+        _note_updated(self._noted)
+
+
+class JoinedRun(Run):
+    """Updates short neighbours as one tensor: their packed state already is one."""
+
+    def __init__(
+        self, adapter: ElementwiseAdapter, kind: Kind, segments: list[Segment], thrifty: bool
+    ) -> None:
+        super().__init__(adapter, kind, segments, thrifty)
+        numel = sum(segment.numel for segment in segments)
+        staging = segments[0].staged.staging
+        joined = {key: flat.as_strided((numel,), (1,)) for key, flat in staging.items()}
+        self._joined = adapter.by_key([adapter.thrifty(kind.kernel, joined)])
+        # Tensors that differ only in their number of rows are joined with no view of each.
+        shapes = [segment.staged.owner.order.shape for segment in segments]
+        alike = len({shape[1:] for shape in shapes}) == 1
+        self._rows = [shape[0] for shape in shapes] if alike else []
+
+    def _update(self, group: Group, params: list[Tensor], grads: list[Tensor]) -> None:
+        if len(set(map(_torch.read_step_counter, self._counters))) > 1:
+            super()._update(group, params, grads)
+            return
         counter = self._counters[0].clone()
         if self._rows:
             flat, grad = torch.cat(params).flatten(), torch.cat(grads).flatten()
@@ -135,111 +171,60 @@ class Run:
         else:
             flat, grad = _torch.flatten_tensors(params), _torch.flatten_tensors(grads)
             parts = tuple(_torch.unflatten_tensors(flat, params))
+        work = Work(group, [flat], [grad], self._joined | {"step": [counter]})
         try:
-            self._adapter.update([Work(group, [flat], [grad], [self._joined | {"step": counter}])])
-            results = [*parts, *[counter] * len(params)]
-            _torch.foreach_copy_(params + self._counters, results)
+            self._adapter.update_alike(self._kind.kernel, work)
+            _torch.foreach_copy_(params + self._counters, [*parts, *[counter] * len(params)])
         except BaseException:
-            self._fetch_again(self._segments)
+            for segment in self._segments:
+                segment.fetch_again()
             raise
 
-    def _update_apart(self, work: Work) -> None:
-        _, params, _, states = work
-        kernel, writes = self._kind.kernel, _torch.write_count
-        # A batched kernel takes all its tensors through each operation, so the first tells all.
-        watched = range(1 if kernel.batched else len(params))
-        versions = [writes(params[index]) for index in watched]
-        counts = [self._count(states[index]) for index in watched]
-        resident = self._kind.resident if kernel.temporaries else ()
-        backups = [(i, s[key], s[key].clone()) for key in resident for i, s in enumerate(states)]
+
+class LongRun:
+    """Updates one long piece in one call, but for the last operation, which goes by segments."""
+
+    def __init__(self, adapter: ElementwiseAdapter, kind: Kind, segments: list[Segment]) -> None:
+        self._adapter, self._kind, self._segments = adapter, kind, segments
+        self._staged = segments[0].staged
+        state, self._finish = adapter.postponing(self._staged.staging)
+        self._state = adapter.by_key([state])
+        self._lengths = [segment.numel for segment in segments]
+        self._parts = [segment.state() for segment in segments]
+
+    def __call__(self, active: Active) -> None:
+        param_id, owner, (start, stop, _), state, _ = self._staged
+        index, param, grad = active[param_id]
+        param = owner.order.elements(param, start, stop)
+        grad = owner.order.elements(grad, start, stop)
+        count, writes = _torch.read_step_counter(state["step"]), _torch.write_count(param)
+        group = self._adapter.optimizer.param_groups[index]
+        work = Work(group, [param], [grad], self._state | {"step": [count]})
+        done = 0
         try:
-            self._adapter.update([work])
+            self._adapter.update_alike(self._kind.kernel, work)
+            for part in param.split_with_sizes(self._lengths):
+                self._finish(part, self._parts[done])
+                done += 1
         except BaseException:
-            # The update starts on a tensor by counting its step.
-            if begun := [index for index in watched if states[index]["step"] != counts[index]]:
-                first = begun[-1]
-                failed = range(first, len(params) if kernel.batched else first + 1)
-                self._note_updated(self._segments[:first])
-                self._fetch_again([self._segments[index] for index in failed])
-                for index, tensor, backup in backups:
-                    if index in failed:
-                        tensor.copy_(backup)
-                for index in failed:
-                    states[index]["step"].sub_(1)
-                    if writes(params[first]) != versions[first]:
-                        self._segments[index].staged.owner.decayed = self._segments[index].stop
+            _note_updated(self._segments[:done])
+            for segment in self._segments[done:]:
+                segment.fetch_again()
+            if _torch.write_count(param) != writes:
+                owner.decayed = stop
             raise
-        if self._cut or self._kind.decayed:
-            self._note_updated(self._segments if self._kind.decayed else [s for _, s in self._cut])
-
-    @staticmethod
-    def _count(state: State) -> Tensor | float:
-        """The counter's present value, without making the host wait for a device."""
-        counter = state["step"]
-        return _torch.read_step_counter(counter) if counter.is_cpu else counter.clone()
-
-    @staticmethod
-    def _note_updated(segments: list[Segment]) -> None:
-        for staged, _, stop in segments:
-            staged.owner.updated = stop
-            if stop == staged.owner.numel:
-                staged.owner.updated = staged.owner.decayed = 0
-
-    @staticmethod
-    def _fetch_again(segments: list[Segment]) -> None:
-        for segment in segments:
-            for key, flat in segment.staged.staging.items():
-                segment.of(flat).copy_(segment.of(segment.staged.piece.host[key]))
+        if stop == owner.numel:
+            state["step"].fill_(count + 1)
+        _note_updated(self._segments[-1:])
 
 
-def plan_runs(
-    adapter: ElementwiseAdapter, pieces: list[Staged], active: Active, allowance: int, packed: bool
-) -> list[Run]:
-    """Runs over `pieces`, in order, whose temporaries take at most `allowance` bytes each."""
-    runs: list[tuple[Kind, list[Segment]]] = []
-    room = 0.0
-    for staged in pieces:
-        group, param, _ = active[staged.param_id]
-        owner = staged.owner
-        kernel = adapter.kernel(adapter.optimizer.param_groups[group], param)
-        resident = tuple(key for key in adapter.keys if key in owner and key not in owner.swapped)
-        kind = Kind(group, owner.dtype, kernel, resident)
-        if packed and _gains_by_joining(staged, kind, allowance):
-            kind = kind._replace(joined=True)
-        for segment in _segments(staged, kind.limit(allowance)):
-            own = kind._replace(decayed=True) if segment.start < owner.decayed else kind
-            numel = segment.stop - segment.start
-            fits = numel <= room and own == runs[-1][0]
-            if not fits or (own.joined and not segment.follows(runs[-1][1][-1])):
-                runs.append((own, []))
-                room = own.limit(allowance)
-            runs[-1][1].append(segment)
-            room -= numel
-    return [Run(adapter, kind, segments, kind.limit(allowance)) for kind, segments in runs]
+def _count(counter: Tensor) -> Tensor | float:
+    """The counter's present value, without making the host wait for a device."""
+    return _torch.read_step_counter(counter) if counter.is_cpu else counter.clone()
 
 
-def _gains_by_joining(staged: Staged, kind: Kind, allowance: int) -> bool:
-    """A CPU pays by the tensor and the operation, unless the update is fused."""
-    owner = staged.owner
-    return (
-        owner.device.type == "cpu"
-        and kind.kernel.temporaries > 0
-        and not (kind.resident or owner.updated or owner.decayed)
-        and len(owner.pieces) == 1
-        and owner.cuttable
-        and owner.order.is_row_major
-        and owner.numel % CUT_ELEMENTS == 0
-        and 2 * owner.numel <= kind._replace(joined=True).limit(allowance)
-    )
-
-
-def _segments(staged: Staged, limit: float) -> Iterator[Segment]:
-    """What is left to update of a piece, in even parts. See Note [Unfinished steps]."""
-    owner, (start, stop, _) = staged.owner, staged.piece
-    if not owner.cuttable:
-        yield Segment(staged, start, stop)
-    elif (start := max(start, owner.updated)) < stop:
-        count = max(1, math.ceil((stop - start) / limit))
-        length = -((start - stop) // (count * CUT_ELEMENTS)) * CUT_ELEMENTS
-        cuts = {*range(start, stop, length), stop, min(max(start, owner.decayed), stop)}
-        yield from (Segment(staged, *span) for span in pairwise(sorted(cuts)))
+def _note_updated(segments: list[Segment]) -> None:
+    for staged, _, stop in segments:
+        staged.owner.updated = stop
+        if stop == staged.owner.numel:
+            staged.owner.updated = staged.owner.decayed = 0

@@ -3,6 +3,9 @@
 Every matrix gets an owner. Axis by axis, one all-to-all moves all the matrices' blocks towards
 their owners, and one more brings the results back. Along an axis on which the matrices are
 replicated, the owner has its blocks already and only the results travel.
+
+Each function here empties the containers of blocks that it is given, so that the matrices are in
+memory twice at most.
 """
 
 import math
@@ -23,10 +26,10 @@ Shape = tuple[int, int]
 
 
 class Job(NamedTuple):
-    """`shard` is this rank's part of a matrix that is distributed as `param` is."""
+    """`shard()` makes this rank's part of a matrix that is distributed as `param` is."""
 
     param: Tensor
-    shard: Tensor
+    shard: Callable[[], Tensor]
     function: Callable[[Tensor], Tensor]
 
 
@@ -36,6 +39,13 @@ class _Hop(NamedTuple):
     owner: int
     dim: int | None
     shapes: list[Shape]
+
+    def block(self, matrix: Tensor, peer: int) -> Tensor:
+        if self.dim is None:
+            return matrix
+        length = self.shapes[0][self.dim]  # That of all but the last blocks.
+        start = min(peer * length, matrix.shape[self.dim])
+        return matrix.narrow(self.dim, start, self.shapes[peer][self.dim])
 
 
 def cut_order(param: Any) -> tuple[int, ...]:
@@ -53,8 +63,10 @@ def cut_order(param: Any) -> tuple[int, ...]:
 
 def map_whole_matrices(jobs: list[Job], mesh: DeviceMesh, axes: Sequence[int]) -> list[Tensor]:
     """This rank's shard of each job's `function(matrix)`. All shards have one dtype."""
+    shards = {index: job.shard() for index, job in enumerate(jobs)}
     if not (lines := grid_of(mesh).axes):  # This rank is outside the mesh.
-        return [job.shard for job in jobs]
+        return list(shards.values())
+    like = shards[0].new_empty(0)
     axes = [axis for axis in axes if lines[axis].size > 1]
     # Newton-Schulz multiplies matrices of the shorter side.
     costs = [min(job.param.shape) * job.param.numel() for job in jobs]
@@ -65,13 +77,13 @@ def map_whole_matrices(jobs: list[Job], mesh: DeviceMesh, axes: Sequence[int]) -
 
     def solve(blocks: dict[int, Tensor], depth: int) -> dict[int, Tensor]:
         if depth < 0 or not blocks:
-            return {index: jobs[index].function(block) for index, block in blocks.items()}
+            return {index: jobs[index].function(blocks.pop(index)) for index in list(blocks)}
         line = lines[axes[depth]]
         hops = {index: routes[index][depth] for index in blocks}
-        results = solve(_collect(blocks, hops, line), depth - 1)
-        return _hand_out(results, hops, line, jobs[0].shard)
+        results = solve(_collect(blocks, hops, line, like), depth - 1)
+        return _hand_out(results, hops, line, like)
 
-    shards = solve({index: job.shard for index, job in enumerate(jobs)}, len(axes) - 1)
+    shards = solve(shards, len(axes) - 1)
     return [shards[index] for index in range(len(jobs))]
 
 
@@ -89,21 +101,20 @@ def _route(param: Any, owner: int, axes: Sequence[int], lines: list[Axis]) -> li
     return hops
 
 
-def _collect(blocks: dict[int, Tensor], hops: dict[int, _Hop], line: Axis) -> dict[int, Tensor]:
+def _collect(
+    blocks: dict[int, Tensor], hops: dict[int, _Hop], line: Axis, like: Tensor
+) -> dict[int, Tensor]:
     """Join, along one axis, the blocks of the matrices that this rank collects."""
-    mine = {index: blocks[index] for index, hop in hops.items() if hop.owner == line.position}
-    if not (cut := [index for index, hop in hops.items() if hop.dim is not None]):
-        return mine
     peers = range(line.size)
-    owned = [index for index in cut if index in mine]
-    received = _exchange(
-        [[blocks[index] for index in cut if hops[index].owner == peer] for peer in peers],
-        [[hops[index].shapes[peer] for index in owned] for peer in peers],
-        line,
-        blocks[cut[0]],
-    )
-    for index, *parts in zip(owned, *received, strict=True):
-        mine[index] = torch.cat(parts, hops[index].dim or 0)
+    cut = [index for index, hop in hops.items() if hop.dim is not None]
+    outgoing = [[blocks.pop(index) for index in cut if hops[index].owner == peer] for peer in peers]
+    mine = {index: block for index, block in blocks.items() if hops[index].owner == line.position}
+    blocks.clear()
+    if cut:
+        owned = [index for index in cut if hops[index].owner == line.position]
+        incoming = [[hops[index].shapes[peer] for index in owned] for peer in peers]
+        for index, *parts in zip(owned, *_exchange(outgoing, incoming, line, like), strict=True):
+            mine[index] = torch.cat(parts, hops[index].dim or 0)
     return mine
 
 
@@ -113,18 +124,10 @@ def _hand_out(
     """Undo `_collect`: give every peer on the axis its block of each result."""
     peers, me = range(line.size), line.position
     owned = [[index for index, hop in hops.items() if hop.owner == peer] for peer in peers]
-    parts = []
-    for index in owned[me]:
-        result, (_, dim, shapes) = results[index], hops[index]
-        parts.append(
-            [result] * len(peers) if dim is None else result.split([s[dim] for s in shapes], dim)
-        )
-    received = _exchange(
-        [[blocks[peer] for blocks in parts] for peer in peers],
-        [[hops[index].shapes[me] for index in indices] for indices in owned],
-        line,
-        like,
-    )
+    outgoing = [[hops[i].block(results[i], peer) for i in owned[me]] for peer in peers]
+    results.clear()
+    incoming = [[hops[index].shapes[me] for index in indices] for indices in owned]
+    received = _exchange(outgoing, incoming, line, like)
     return {
         index: block
         for indices, blocks in zip(owned, received, strict=True)
@@ -137,8 +140,9 @@ def _exchange(
 ) -> list[list[Tensor]]:
     """One all-to-all. Both arguments, and the result, hold a list of blocks per peer."""
     peers = sorted(range(line.size), key=line.group_ranks.__getitem__)
-    sent = torch.cat([like.new_empty(0), *(b.reshape(-1) for p in peers for b in outgoing[p])])
+    sent = torch.cat([like, *(b.reshape(-1) for p in peers for b in outgoing[p])])
     sent_sizes = [sum(block.numel() for block in outgoing[peer]) for peer in peers]
+    outgoing.clear()
     sizes = [sum(map(math.prod, incoming[peer])) for peer in peers]
     received = like.new_empty(sum(sizes))
     dist.all_to_all_single(received, sent, sizes, sent_sizes, group=line.group)

@@ -35,8 +35,8 @@ class MuonAdapter(Adapter):
         vars(part).update(vars(self.optimizer))
         part.param_groups = [work.group | {"params": work.params} for work in batch]
         part.state = {  # type: ignore[assignment]
-            param: {key: from_shard(param, state[key]) for key in self.keys}
+            param: {key: from_shard(param, work.state[key][index]) for key in self.keys}
             for work in batch
-            for param, state in zip(work.params, work.states, strict=True)
+            for index, param in enumerate(work.params)
         }
         step_without_hooks(type(part))(part)

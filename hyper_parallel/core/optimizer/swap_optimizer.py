@@ -10,7 +10,7 @@ from torch.optim import Adam, Optimizer
 
 from hyper_parallel.core._torch import mark_stepped, share_optimizer_hooks, step_without_hooks
 from hyper_parallel.core.optimizer.adapter import Adapter
-from hyper_parallel.core.optimizer.config import SwapOptimizerConfig, validate_state_keys
+from hyper_parallel.core.optimizer.config import SwapOptimizerConfig, validate_state_keys  # noqa: F401
 from hyper_parallel.core.optimizer.delegating import (
     DelegatingOptimizer,
     StateDict,
@@ -23,15 +23,6 @@ from hyper_parallel.core.optimizer.muon import Muon
 from hyper_parallel.core.optimizer.swap_adam import AdamAdapter
 from hyper_parallel.core.optimizer.swap_muon import MuonAdapter
 from hyper_parallel.core.optimizer.swap_optimizer_base import SwapEngine
-
-__all__ = [
-    "SwapOptimizer",
-    "SwapOptimizerConfig",
-    "is_muon_optimizer",
-    "is_swap_optimizer",
-    "swap_optimizer",
-    "validate_state_keys",
-]
 
 
 def _forwarded(name: str) -> Any:

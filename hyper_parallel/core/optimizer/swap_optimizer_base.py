@@ -14,17 +14,12 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from hyper_parallel.core.optimizer.adapter import Active, Adapter, ElementwiseAdapter, State, Work
-from hyper_parallel.core.optimizer.config import SwapOptimizerConfig, validate_state_keys
+from hyper_parallel.core.optimizer.config import SwapOptimizerConfig
 from hyper_parallel.core.optimizer.host_state import Fence, HostState
 from hyper_parallel.core.optimizer.pager import Pager, Partition, Staged, Visit
 from hyper_parallel.core.optimizer.partition import Item, partition
-from hyper_parallel.core.optimizer.runs import Run, plan_runs
+from hyper_parallel.core.optimizer.scratch import plan_runs
 from hyper_parallel.core.optimizer.shards import from_shard, is_distributed, local, placed_like
-
-# Room for an elementwise update's temporaries, as a share of the staging buffers. With the
-# partitions' slack, it keeps a step within 10% of two partitions.
-SCRATCH_SHARE = 0.085
-LEAST_SCRATCH_BYTES = 8 * 1024
 
 
 @contextmanager
@@ -54,8 +49,7 @@ class SwapEngine:
 
     def __init__(self, adapter: Adapter, config: SwapOptimizerConfig) -> None:
         self._adapter, self._optimizer, self._config = adapter, adapter.optimizer, config
-        keys = validate_state_keys(config.state_keys)
-        self._keys = adapter.keys if keys is None else keys
+        self._keys = adapter.keys if config.state_keys is None else tuple(config.state_keys)
         if foreign := [key for key in self._keys if key not in adapter.keys]:
             raise ValueError(
                 f"{type(self._optimizer).__name__} does not own the state_keys {foreign}; "
@@ -242,29 +236,29 @@ class SwapEngine:
         return {param_id: self._active[param_id] for param_id in begun if param_id in self._active}
 
     def _plan(self, pager: Pager, buffers: Tensor, active: Active) -> list[Visit]:
-        allowance = max(LEAST_SCRATCH_BYTES, int(SCRATCH_SHARE * pager.nbytes))
-
         def update_of(pieces: list[Staged]) -> Callable[[], None]:
             if isinstance(self._adapter, ElementwiseAdapter):
-                runs = plan_runs(self._adapter, pieces, active, allowance, self._config.packed_swap)
+                packed = self._config.packed_swap
+                runs = plan_runs(self._adapter, pieces, active, pager.nbytes, packed)
                 return partial(self._update_in_runs, runs)
             return partial(self._update, {piece.param_id: piece.state for piece in pieces})
 
         return [(moves, update_of(pieces)) for moves, pieces in pager.stage(buffers, active)]
 
-    def _update_in_runs(self, runs: list[Run]) -> None:
+    def _update_in_runs(self, runs: list[Callable[[Active], None]]) -> None:
         for run in runs:
             run(self._active)
 
     def _update(self, states: dict[int, State]) -> None:
         """Update whole parameters, given their state by `id(param)`, in one call."""
-        batch: dict[int, Work] = {}
+        by_group = defaultdict(list)
         for param_id, state in states.items():
-            group, param, grad = self._active[param_id]
-            if group not in batch:
-                batch[group] = Work(self._optimizer.param_groups[group], [], [], [])
-            batch[group].params.append(param)
-            batch[group].grads.append(grad)
-            batch[group].states.append(state)
+            index, param, grad = self._active[param_id]
+            by_group[index].append((param, grad, state))
+        batch = []
+        for index, members in by_group.items():
+            params, grads, own = zip(*members, strict=True)
+            group = self._optimizer.param_groups[index]
+            batch.append(Work(group, list(params), list(grads), self._adapter.by_key(own)))
         if batch:
-            self._adapter.update(list(batch.values()))
+            self._adapter.update(batch)
