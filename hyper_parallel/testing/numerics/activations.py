@@ -9,10 +9,10 @@ import torch
 
 from hyper_parallel.testing.findings import Evidence, name_ranks
 from hyper_parallel.testing.intercept import unobserved
-from hyper_parallel.testing.numerics import tolerance
 from hyper_parallel.testing.numerics.comparison import Comparison, Verdict
 from hyper_parallel.testing.numerics.divergence import divergence, exchange
 from hyper_parallel.testing.numerics.naming import with_parents
+from hyper_parallel.testing.numerics.precision import check_tolerances
 from hyper_parallel.testing.numerics.recording import Place, Recording
 from hyper_parallel.testing.source import user_site
 
@@ -22,7 +22,7 @@ def compare_activations(
     reference: Any, model: Any, *, rtol: float | None = None, atol: float | None = None
 ) -> Iterator[None]:
     """Run both models inside. On leaving, raise `Divergence` on every rank if they differed."""
-    tolerance.check_tolerances(rtol=rtol, atol=atol)
+    check_tolerances(rtol=rtol, atol=atol)
     site = user_site()
     with Recording(reference) as wanted, Recording(model) as held:
         if not set(wanted.modules.values()).isdisjoint(held.modules.values()):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import normalize
 
-from hyper_parallel.testing.numerics.tensors import distance, norm
+from hyper_parallel.testing.numerics.tensors import distance, finite, norm
 
 
 class Activation(NamedTuple):
@@ -31,7 +31,7 @@ def _blocks(part: torch.Size, whole: torch.Size) -> Iterator[tuple[slice, ...]]:
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(len(tensor), -1).nan_to_num(0.0, 0.0, 0.0)
+    return finite(tensor.reshape(len(tensor), -1))
 
 
 def _direction(tensor: torch.Tensor) -> torch.Tensor:

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from hyper_parallel.testing.numerics import tolerance
+from hyper_parallel.testing.numerics import gates
 from hyper_parallel.testing.numerics.alignment import Activation, counterpart
 from hyper_parallel.testing.numerics.diagnosis import diagnose, factor
 from hyper_parallel.testing.numerics.divergence import exchange
+from hyper_parallel.testing.numerics.floors import MODULE_FLOOR, root_mean_square
 from hyper_parallel.testing.numerics.naming import with_parents
+from hyper_parallel.testing.numerics.precision import dtype_rtol
 from hyper_parallel.testing.numerics.recording import Output, Place, Recording
-from hyper_parallel.testing.numerics.tensors import difference, distance, gathered, norm, widened
+from hyper_parallel.testing.numerics.tensors import difference, distance, norm, read
 
 
 class Verdict(NamedTuple):
@@ -29,23 +31,19 @@ class Verdict(NamedTuple):
 
 
 class Match(NamedTuple):
-    """A right output, whose gradient is still to be judged. `turn` counts the forward passes."""
+    """A right output, whose gradient is still to be judged. `run` counts the forward passes."""
 
     gradient_time: int
     place: Place
-    turn: int
+    run: int
     part: Activation
     expected: Activation
     whole: Activation
 
 
-def _read(tensor: torch.Tensor) -> torch.Tensor:
-    return widened(gathered(tensor))
-
-
 def _activation(output: Output) -> Activation:
-    gradient = None if output.gradient is None else _read(output.gradient)
-    return Activation(_read(output.value), gradient)
+    gradient = None if output.gradient is None else read(output.gradient)
+    return Activation(read(output.value), gradient)
 
 
 def _shared_places(wanted: Recording, held: Recording) -> list[Place]:
@@ -67,8 +65,8 @@ class Comparison:
         self.passes = min((len(held.outputs[place]) for place in self.places), default=1)
         self.split = self._batch_is_split()
         firsts = [calls[0].value for run in (held, wanted) for calls in run.outputs.values()]
-        precision = max((tolerance.dtype_rtol(value.dtype) for value in firsts), default=0.0)
-        data = [norm(_read(calls[0].value)) for calls in list(wanted.outputs.values())[:4]]
+        precision = max((dtype_rtol(value.dtype) for value in firsts), default=0.0)
+        data = [norm(read(calls[0].value)) for calls in list(wanted.outputs.values())[:4]]
         precisions, splits, datas = zip(
             *exchange((precision, self.split, data)).values(), strict=True
         )
@@ -96,15 +94,16 @@ class Comparison:
         return [p.shape for p in ours] != [p.shape for p in theirs]
 
     def _judge(
-        self, actual: torch.Tensor, expected: torch.Tensor, typical: float, backward: bool
+        self, actual: torch.Tensor, expected: torch.Tensor, around: list[torch.Tensor], turn: float
     ) -> str:
-        """`typical` is the size of an element of the tensors around `expected`."""
-        floor = tolerance.MODULE_FLOOR * self.rtol * typical * math.sqrt(expected.numel())
+        """`expected` has at least the noise of the tensors `around` it."""
+        typical = root_mean_square(around)
+        floor = MODULE_FLOOR * self.rtol * typical * math.sqrt(expected.numel())
         allowed = (floor if self.atol is None else self.atol) + self.rtol * norm(expected)
         error = distance(actual, expected)
-        if backward and self.defaults and allowed < error < math.inf:
-            parts = tolerance.along_and_across(difference(actual, expected), expected)
-            error = tolerance.unexplained_by_gates(*parts, norm(expected), self.rtol)
+        if turn and allowed < error < math.inf:
+            parts = gates.split_error(difference(actual, expected), expected)
+            error = parts.beyond(turn, norm(expected))
         return "" if error <= allowed else diagnose(actual, expected, allowed, self.group_sizes)
 
     def verdicts(self) -> Iterator[Verdict]:
@@ -123,45 +122,48 @@ class Comparison:
                 expected = whole
                 if not (paired and complete):
                     expected = counterpart(part, [whole] if paired else calls, self.rtol, paired)
-                complaint = self._judge(part.value, expected.value, _typical(whole.value), False)
+                complaint = self._judge(part.value, expected.value, [whole.value], 0.0)
                 as_wide = part.value.shape[-1:] == whole.value.shape[-1:]
                 term = norm(part.value) if as_wide and self._cut_by_hand(place[0]) else None
                 yield Verdict(False, original.time, place, "", complaint, term)
                 # An output that the whole batch shares gets only this rank's term of its gradient.
                 if not complaint and not (self.split and complete):
-                    turn = index * self.passes // len(outputs)
-                    matches.append(
-                        Match(original.gradient_time, place, turn, part, expected, whole)
-                    )
-        yield from self._gradient_verdicts(sorted(matches, key=lambda match: match[:3]))
+                    run = index * self.passes // len(outputs)
+                    matches.append(Match(original.gradient_time, place, run, part, expected, whole))
+        flipped = max(exchange(max(map(_flipped, matches), default=0.0)).values())
+        turn = gates.allowed_turn(self.rtol, flipped) if self.defaults else 0.0
+        yield from self._gradient_verdicts(sorted(matches, key=lambda match: match[:3]), turn)
         if self.one_batch:
-            yield from self._parameter_verdicts()
+            yield from self._parameter_verdicts(turn)
 
-    def _gradient_verdicts(self, matches: list[Match]) -> Iterator[Verdict]:
+    def _gradient_verdicts(self, matches: list[Match], turn: float) -> Iterator[Verdict]:
         """A mean over part of the batch scales all the gradients of that pass by one factor."""
         scales: dict[int, float] = {}
-        for time, place, turn, part, expected, whole in matches:
+        for time, place, run, part, expected, whole in matches:
             if part.gradient is None or expected.gradient is None or whole.gradient is None:
                 continue
-            if self.split and turn not in scales:
+            if self.split and run not in scales:
                 scale = factor(part.gradient, expected.gradient)
                 if 0 < scale < math.inf:
-                    scales[turn] = scale
-            gradient = part.gradient / scales.get(turn, 1.0)
-            complaint = self._judge(gradient, expected.gradient, _typical(whole.gradient), True)
+                    scales[run] = scale
+            gradient = part.gradient / scales.get(run, 1.0)
+            complaint = self._judge(gradient, expected.gradient, [whole.gradient], turn)
             yield Verdict(True, time, place, "", complaint)
 
-    def _parameter_verdicts(self) -> Iterator[Verdict]:
+    def _parameter_verdicts(self, turn: float) -> Iterator[Verdict]:
         for name, place in {place[0]: place for place in reversed(self.places)}.items():
             ours, theirs = (run.new_gradients(name) for run in (self.held, self.wanted))
-            pairs = {key: (_read(ours[key]), _read(theirs[key])) for key in ours if key in theirs}
+            pairs = {key: (read(ours[key]), read(theirs[key])) for key in ours if key in theirs}
             if len(set(self._shapes(place))) > 1 or self._cut_by_hand(name):
                 continue
             time = max(output.gradient_time for output in self.wanted.outputs[place])
-            typical = _typical(*(expected for _, expected in pairs.values()))
+            around = [expected for _, expected in pairs.values()]
             for key, pair in pairs.items():
-                yield Verdict(True, time, place, key, self._judge(*pair, typical, True))
+                yield Verdict(True, time, place, key, self._judge(*pair, around, turn))
 
 
-def _typical(*tensors: torch.Tensor) -> float:
-    return tolerance.root_mean_square((norm(tensor), tensor.numel()) for tensor in tensors)
+def _flipped(match: Match) -> float:
+    (value, gradient), (expected, expected_gradient) = match.part, match.expected
+    if gradient is None or expected_gradient is None:
+        return 0.0
+    return gates.flipped_in_output((value > 0) != (expected > 0), gradient, expected_gradient)

@@ -14,11 +14,11 @@ from hyper_parallel.testing.numerics.divergence import (
 )
 from hyper_parallel.testing.numerics.entries import ROLES, Entry, Key
 from hyper_parallel.testing.numerics.reference import Reference
-from hyper_parallel.testing.numerics.steps import travel_of
 from hyper_parallel.testing.numerics.tensors import digest, distance, is_dtensor, own_elements
+from hyper_parallel.testing.numerics.tolerance import Fault
 
-# For each rank, its wrong tensors: their tolerance, and whether their replicas differ.
-Faults = dict[int, dict[Key, tuple[float, bool]]]
+# Each rank's wrong tensors.
+Faults = dict[int, dict[Key, Fault]]
 
 
 class Detail(NamedTuple):
@@ -56,9 +56,8 @@ def explain(
 
 def _culprit(wrong: list[Key], faults: Faults, standard: Reference) -> str:
     """The first wrong tensor. After steps, which spread an error, replicas that differ lead."""
-    stepped = any(travel_of(entry.owner) for entry in standard.entries.values())
-    if any(exchange(stepped).values()):
-        split = {k for limits in faults.values() for k, (_, differ) in limits.items() if differ}
+    if any(exchange(bool(standard.updates)).values()):
+        split = {k for own in faults.values() for k, fault in own.items() if fault.replicas_differ}
         wrong = [key for key in wrong if key in split and key.role == "value"] or wrong
     return wrong[0].name
 
@@ -68,7 +67,7 @@ def _detail(entry: Entry, standard: Reference, faults: Faults) -> Detail:
     mine = own_elements(entry.tensor)
     complaint, in_own_shard = "", True
     if entry.key in faults[own_rank()]:
-        allowed, _ = faults[own_rank()][entry.key]
+        allowed = faults[own_rank()][entry.key].allowed
         sizes = {len(faults), sum(entry.key in limits for limits in faults.values())}
         if is_dtensor(entry.owner):
             mesh = entry.owner.device_mesh  # type: ignore[attr-defined]
@@ -76,7 +75,11 @@ def _detail(entry: Entry, standard: Reference, faults: Faults) -> Detail:
         if entry.tensor is None:
             complaint = "is missing"
         elif distance(actual, expected) > allowed:
-            complaint = diagnosis.diagnose(actual, expected, allowed, sizes)
+            update = standard.updates.get(entry.key.name) if entry.key.role == "value" else None
+            start = update.start if update else None
+            if update and update.family != "sgd":
+                sizes = set()  # The update does not scale with the gradient.
+            complaint = diagnosis.diagnose(actual, expected, allowed, sizes, start)
         if mine is not None and mine.shape == expected.shape:
             share = math.sqrt(mine.sum() / max(mine.numel(), 1))
             in_own_shard = distance(actual[mine], expected[mine]) > allowed * share

@@ -1,6 +1,5 @@
 """Check a distributed model against the same model in one process."""
 
-import math
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -9,13 +8,15 @@ from torch import nn
 
 from hyper_parallel.testing.findings import name_ranks
 from hyper_parallel.testing.intercept import unobserved
-from hyper_parallel.testing.numerics import steps, tolerance
+from hyper_parallel.testing.numerics import gates, precision
 from hyper_parallel.testing.numerics.divergence import divergence, exchange, listed
 from hyper_parallel.testing.numerics.entries import ROLES, Entry, Key, leaf_optimizers, list_entries
 from hyper_parallel.testing.numerics.explanation import explain
 from hyper_parallel.testing.numerics.naming import named_parts
-from hyper_parallel.testing.numerics.reference import Measure, Reference
+from hyper_parallel.testing.numerics.reference import Reference
+from hyper_parallel.testing.numerics.steps import adopt, history_of
 from hyper_parallel.testing.numerics.tensors import is_dtensor, mesh_ranks
+from hyper_parallel.testing.numerics.tolerance import Tolerance, noise_rtol
 
 
 class Inventory(NamedTuple):
@@ -41,7 +42,7 @@ def assert_parity(
     `atol + rtol * norm(reference)`. With `optimizers=(reference's, model's)`, so must their
     state. A rank may hold only part of the model.
     """
-    tolerance.check_tolerances(rtol=rtol, atol=atol)
+    precision.check_tolerances(rtol=rtol, atol=atol)
     if optimizers is not None and not (
         isinstance(optimizers, tuple | list) and len(optimizers) == 2
     ):
@@ -51,39 +52,41 @@ def assert_parity(
         wanted = list_entries(reference, reference_optimizer)
         held = list_entries(model, optimizer, like=wanted)
         for leaf in leaf_optimizers(reference_optimizer):
-            steps.adopt(leaf)
-        inventories = exchange(_inventory(wanted, held, _precision(model, wanted + held)))
+            adopt(leaf)
+        coarsest = max(_precision(reference, wanted), _precision(model, held))
+        inventories = exchange(_inventory(wanted, held, coarsest))
         _check_names(inventories)
-        standard = Reference(wanted, max(i.precision for i in inventories.values()), rtol, atol)
+        coarsest = max(inventory.precision for inventory in inventories.values())
+        gated = any(map(gates.has_gate, _modules(reference)))
+        standard = Reference(wanted, held, noise_rtol(coarsest, rtol))
         # One order on all ranks, since gathering a DTensor is collective.
         entries = sorted(
             (entry for entry in held if _is_comparable(entry, standard, inventories)),
             key=lambda entry: entry.key,
         )
-        measures = [standard.measure(entry) for entry in entries]
-        limits = _exceeded(measures, standard)
-        faults = exchange(limits)
+        faults = exchange(Tolerance(standard, coarsest, gated, rtol, atol).faults(entries))
         if any(faults.values()):
             order = [k for i in inventories.values() for keys in (*i.wanted, i.held) for k in keys]
             raise explain(standard, entries, faults, order)
 
 
 def _precision(model: Any, entries: list[Entry]) -> float:
-    """The coarsest arithmetic anywhere in the model leaves its noise everywhere in it."""
-    found = [tolerance.policy_rtol(m) for _, m in named_parts(model) if isinstance(m, nn.Module)]
-    travels = []
-    for key, tensor, _ in entries:
-        if key.role == "value":
-            found.append(tolerance.dtype_rtol(tensor.dtype))
-            travels.append(steps.travel_of(tensor))
-        elif key.role == "gradient" and tensor is not None:
-            found.append(tolerance.autocast_rtol(tensor))
-    for samples in {id(t): t.samples for t in travels if t}.values():
-        found += map(tolerance.autocast_rtol, samples)
-    return max(found, default=0.0)
+    """The coarsest arithmetic anywhere in a model leaves its noise everywhere in it."""
+    values = [entry.tensor for entry in entries if entry.key.role == "value"]
+    for device in {value.device for value in values if value.device.type != "cpu"}:
+        torch.get_device_module(device).synchronize(device)  # The step hook does not wait.
+    first_gradients = [history.gradient for history in map(history_of, values) if history]
+    gradients = [entry.tensor for entry in entries if entry.key.role == "gradient"]
+    declared = [precision.policy_rtol(module) for module in _modules(model)]
+    declared += [precision.dtype_rtol(value.dtype) for value in values]
+    return max([*declared, *map(precision.autocast_rtol, (first_gradients, gradients))])
 
 
-def _inventory(wanted: list[Entry], held: list[Entry], precision: float) -> Inventory:
+def _modules(model: Any) -> list[nn.Module]:
+    return [part for _, part in named_parts(model) if isinstance(part, nn.Module)]
+
+
+def _inventory(wanted: list[Entry], held: list[Entry], coarsest: float) -> Inventory:
     aliases = defaultdict(list)
     for key, _, owner in wanted:
         aliases[id(owner), key.role, key.state_key].append(key)
@@ -91,7 +94,7 @@ def _inventory(wanted: list[Entry], held: list[Entry], precision: float) -> Inve
         [tuple(keys) for keys in aliases.values()],
         [entry.key for entry in held],
         {entry.key for entry in held if is_dtensor(entry.tensor)},
-        precision,
+        coarsest,
     )
 
 
@@ -125,31 +128,8 @@ def _check_names(inventories: dict[int, Inventory]) -> None:
 
 
 def _is_comparable(entry: Entry, standard: Reference, inventories: dict[int, Inventory]) -> bool:
-    if entry.key.role == "buffer" and entry.key not in standard.entries:
+    if entry.key.role == "buffer" and entry.key not in standard:
         return False
     # Where a rank lacks its shard of a gradient, that rank reports it. The others would hang.
     peers = mesh_ranks(entry.tensor) if is_dtensor(entry.tensor) else []
     return all(entry.key in inventories[r].distributed for r in peers if r in inventories)
-
-
-def _exceeded(measures: list[Measure], standard: Reference) -> dict[Key, tuple[float, bool]]:
-    """For each wrong tensor of this rank: its tolerance, and whether its replicas differ."""
-    fingerprints = defaultdict(set)  # By the reference's norm too: each rank may have its own.
-    drift: dict[str | None, float] = defaultdict(float)
-    for others in exchange(measures).values():
-        for measure in others:
-            fingerprints[measure.key, measure.size].add(measure.fingerprint)
-            if measure.size and math.isfinite(measure.error):
-                family = measure.drift_from
-                drift[family] = max(drift[family], measure.error / measure.size)
-    limits = {}
-    for measure in measures:
-        allowed, error = measure.allowed, measure.error
-        # Replicas that were given one gradient make one update, however noisy it is.
-        disagree = len(fingerprints[measure.key, measure.size]) > 1
-        if error > allowed and not disagree:
-            allowed += standard.magnified(measure, drift)
-            error = standard.remaining_error(measure, drift)
-        if not error <= allowed:
-            limits[measure.key] = allowed, disagree
-    return limits

@@ -1,39 +1,15 @@
-"""The reference of a parity check, and how far a model's tensors may lie from it."""
+"""The reference of a parity check, with what is known of its tensors' sizes and steps."""
 
 import functools
-import math
 from collections import defaultdict
-from typing import Any, NamedTuple
 
 import torch
 
-from hyper_parallel.testing.numerics import tolerance
 from hyper_parallel.testing.numerics.entries import Entry, Key
-from hyper_parallel.testing.numerics.steps import travel_of
-from hyper_parallel.testing.numerics.tensors import (
-    difference,
-    distance,
-    gathered,
-    is_dtensor,
-    norm,
-    widened,
-)
-
-
-class Measure(NamedTuple):
-    """One copy of one tensor, beside the reference.
-
-    `allowed` is the plain tolerance. The rest is for what optimizers magnify, which can be
-    judged only with the other ranks' measures.
-    """
-
-    key: Key
-    error: float
-    allowed: float
-    size: float
-    fingerprint: tuple[float, float]
-    unexplained: tuple[float, float]
-    drift_from: str | None
+from hyper_parallel.testing.numerics.floors import Floors, root_mean_square
+from hyper_parallel.testing.numerics.steps import History, history_of
+from hyper_parallel.testing.numerics.tensors import gathered, is_dtensor, widened
+from hyper_parallel.testing.numerics.updates import find_updates
 
 
 def _kin(key: Key) -> tuple[str, str]:
@@ -41,109 +17,59 @@ def _kin(key: Key) -> tuple[str, str]:
     return "value" if key.role == "buffer" else key.role, key.state_key
 
 
+def _histories(entries: list[Entry], with_copies: bool) -> dict[str, History]:
+    """A copy serves only if it is of the whole parameter."""
+    histories = {}
+    for key, _, owner in entries:
+        if key.role == "value" and (history := history_of(owner)):
+            whole = with_copies and not is_dtensor(owner)
+            fits = all(copy is None or copy.shape == owner.shape for copy in history[1:])
+            histories[key.name] = history if whole and fits else History(history.travel)
+    return histories
+
+
 class Reference:
-    def __init__(
-        self, entries: list[Entry], precision: float, rtol: float | None, atol: float | None
-    ) -> None:
-        """`precision` is the default tolerance of the coarsest dtype in use."""
-        self.precision, self.rtol, self.atol = precision, rtol, atol
-        self.entries = {
-            entry.key: entry._replace(tensor=gathered(entry.tensor))
-            if is_dtensor(entry.tensor)
-            else entry
-            for entry in entries
-        }
-        sizes: dict[tuple[Any, str | None], list[tuple[float, int]]] = defaultdict(list)
-        self._norms: dict[Key, float] = {}
-        for key, tensor, _ in self.entries.values():
-            if tensor is not None and key.role != "buffer":
-                size = norm(widened(gathered(tensor))), tensor.numel()
-                self._norms[key] = size[0]
-                sizes[_kin(key), key.name.rpartition(".")[0]].append(size)
-                sizes[_kin(key), None].append(size)
-        self._rms = {place: tolerance.root_mean_square(found) for place, found in sizes.items()}
-        travels = (travel_of(entry.owner) for entry in entries if entry.key.role == "value")
-        self._adam_travel = max((t.total for t in travels if t and t.family == "adam"), default=0.0)
+    def __init__(self, wanted: list[Entry], held: list[Entry], rtol: float) -> None:
+        """`rtol` is the noise in its gradients."""
+        self._tensors = {key: gathered(tensor) for key, tensor, _ in wanted if tensor is not None}
+        kins: dict[tuple[str, str], dict[str, torch.Tensor]] = defaultdict(dict)
+        for key, tensor in self._tensors.items():
+            if key.role != "buffer":
+                kins[_kin(key)][key.name] = tensor
+        self._floors = {kin: Floors(named.items()) for kin, named in kins.items()}
+        # A reference that was trained elsewhere is taken to have made the model's steps.
+        histories = _histories(wanted, True) or _histories(held, False)
+        self.updates = find_updates(kins["value", ""], kins["gradient", ""], histories, rtol)
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._tensors
 
     def pair(self, entry: Entry) -> tuple[torch.Tensor, torch.Tensor]:
         """The model's tensor, gathered, and the reference's. A missing one is zeros."""
-        tensor = entry.tensor
-        reference = self.entries[entry.key].tensor if entry.key in self.entries else None
-        found = [widened(gathered(t)) for t in (tensor, reference) if t is not None]
-        zeros = torch.zeros(()).double().expand(found[0].shape if found else ())
-        return zeros if tensor is None else found[0], zeros if reference is None else found[-1]
+        actual = None if entry.tensor is None else gathered(entry.tensor)
+        expected = self._tensors.get(entry.key)
+        found = [tensor for tensor in (actual, expected) if tensor is not None]
+        zeros = torch.zeros_like(found[0]) if len(found) == 1 else torch.zeros((), device="cpu")
+        actual, expected = (zeros if tensor is None else tensor for tensor in (actual, expected))
+        whole = actual.dtype == expected.dtype == torch.int64
+        if whole and torch.equal(actual.double(), expected.double()):
+            # Past 2**53, a difference shows only in the bits that float64 drops.
+            actual, expected = actual % 2**32, expected % 2**32
+        return widened(actual), widened(expected)
 
-    def _noise(self, key: Key, rtol: float) -> float:
-        """The rounding noise to expect in each element, however small the element is."""
-        in_module = self._rms.get((_kin(key), key.name.rpartition(".")[0]), 0.0)
-        in_model = self._rms.get((_kin(key), None), 0.0)
-        noise = rtol * max(tolerance.MODULE_FLOOR * in_module, tolerance.MODEL_FLOOR * in_model)
+    def floor(self, key: Key) -> float:
+        floor = self._floors[_kin(key)][key.name] if _kin(key) in self._floors else 0.0
         if key.state_key != "exp_avg":
-            return noise
+            return floor
         # An average has its gradient's noise, also where Muon has the rest of the module.
-        return max(noise, self._averaged_share * self._noise(Key(key.name, "gradient"), rtol))
+        return max(floor, self._averaged_share * self.floor(Key(key.name, "gradient")))
 
     @functools.cached_property
     def _averaged_share(self) -> float:
         """How large Adam's averages are beside the gradients that they average."""
-        averaged = [key for key in self.entries if key.state_key == "exp_avg"]
-        averages = math.hypot(*(self._norms.get(key, 0.0) for key in averaged))
-        gradients = math.hypot(*(self._norms.get(Key(k.name, "gradient"), 0.0) for k in averaged))
-        return min(averages / gradients, 1.0) if gradients else 0.0
-
-    def _default_rtol(self, entry: Entry) -> float:
-        dtype = (entry.owner if entry.tensor is None else entry.tensor).dtype
-        if not tolerance.dtype_rtol(dtype) or entry.key.state_key == "step":
-            return 0.0
-        squares = entry.key.state_key.endswith("_sq")
-        return max(self.precision, tolerance.dtype_rtol(dtype)) * (2 if squares else 1)
-
-    def measure(self, entry: Entry) -> Measure:
-        key = entry.key
-        actual, expected = self.pair(entry)
-        error, size = distance(actual, expected), norm(expected)
-        default = self._default_rtol(entry)
-        rtol = default if self.rtol is None else self.rtol
-        floor = self._noise(key, min(rtol, default)) * math.sqrt(expected.numel())
-        allowed = (floor if self.atol is None else self.atol) + rtol * size
-        unexplained = error, 0.0
-        if allowed < error < math.inf and self.atol is None:
-            unexplained = self._unexplained(key, actual, expected)
-        travel = key.role == "value" and expected.dim() > 1 and travel_of(self.entries[key].owner)
-        fingerprint = norm(actual), float(actual.nan_to_num().sum())
-        family = travel.family if travel else None
-        return Measure(key, error, allowed, size, fingerprint, unexplained, family)
-
-    def _unexplained(
-        self, key: Key, actual: torch.Tensor, expected: torch.Tensor
-    ) -> tuple[float, float]:
-        """The error that counts in any case, and the error that flipped gates may explain."""
-        error = difference(actual, expected)
-        if key.role == "value":
-            noise = self._noise(Key(key.name, "gradient"), 10 * self.precision)
-            owner = self.entries[key].owner
-            noise = noise or tolerance.remembered_noise(owner, 10 * self.precision)
-            error = tolerance.unexplained_by_adam(owner, error, noise)
-        elif key.role != "buffer" and self.rtol is None:
-            return tolerance.along_and_across(error, expected)
-        elif key.name.endswith("running_mean"):
-            # It follows the bias before it, whose gradient is only noise.
-            error = (error.abs() - 2 * self._adam_travel).clamp(min=0)
-        return norm(error), 0.0
-
-    def remaining_error(self, measure: Measure, drift: dict[str | None, float]) -> float:
-        muon = drift.get("muon", 0.0)
-        return tolerance.unexplained_by_gates(
-            *measure.unexplained, measure.size, self.precision, muon
+        averaged = [key for key in self._tensors if key.state_key == "exp_avg"]
+        averages, gradients = (
+            root_mean_square(self._tensors[key] for key in keys if key in self)
+            for keys in (averaged, [Key(key.name, "gradient") for key in averaged])
         )
-
-    def magnified(self, measure: Measure, drift: dict[str | None, float]) -> float:
-        """What Adam and Muon add to the tolerance, given how far each one's matrices differ."""
-        entry = self.entries.get(measure.key)
-        if self.atol is not None or entry is None or not self._default_rtol(entry):
-            return 0.0
-        if measure.key.role == "value":
-            return tolerance.update_noise(entry.owner, self.precision, drift.get("muon", 0.0))
-        extra = tolerance.drift_rtol(max(drift.get("adam", 0.0), drift.get("muon", 0.0)))
-        floor = self._noise(measure.key, extra) * math.sqrt(entry.owner.numel())
-        return floor + extra * measure.size
+        return min(averages / gradients, 1.0) if gradients else 0.0

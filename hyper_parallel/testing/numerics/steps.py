@@ -1,43 +1,49 @@
-"""How far optimizers have moved each parameter.
+"""Remember how each parameter's training began, and how far it went.
 
-Adam and Muon normalise their updates, so they turn rounding noise into differences as large as
-the learning rate. Judging those takes the sum of the rates so far, which no optimizer keeps,
-and by the time of a check the optimizer itself may be gone. So a hook adds the rates up. It
-never waits for a device, and keeps neither parameters nor optimizers alive.
+Judging a value after optimizer steps takes what nothing else keeps: where it started, which
+elements of its first gradient were only noise, and the sum of the learning rates. A hook records
+these. It never waits for a device, and keeps neither parameters nor optimizers alive.
 """
 
 import gc
-import weakref
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel.testing import _torch
+from hyper_parallel.testing.numerics.tensors import local
 
-_SAMPLED_MATRICES = 4
-_SAMPLED_SIDE = 16
+# Of each parameter group, the smallest parameters first.
+MOST_COPIED_ELEMENTS = 2**23
 
 
 @dataclass
 class Travel:
-    """The steps of one parameter group. `family` is "adam", "muon" or "sgd"."""
+    """The steps of one parameter group.
+
+    `family` is "sgd", "muon", or "adam" for any that normalises its update element by element.
+    """
 
     family: str
-    optimizer: "weakref.ref[Optimizer]"
     matches_adam: bool
-    rate_sum: float
-    steps: int
-    # Reading a tensor during the step would make the host wait for the device.
-    tensor_rates: list[torch.Tensor] = field(default_factory=list)
-    # Corners of the first step's gradients, which still show autocast after `zero_grad`.
-    samples: list[torch.Tensor] = field(default_factory=list)
+    # One for each step. Reading a tensor during the step would make the host wait for the device.
+    rates: list[float | torch.Tensor]
 
     @property
     def total(self) -> float:
-        return self.rate_sum + sum(map(float, self.tensor_rates))
+        return sum(map(float, self.rates))
+
+
+class History(NamedTuple):
+    """`start` and `gradient` are host copies from before the first step, where there are any."""
+
+    travel: Travel
+    start: torch.Tensor | None = None
+    gradient: torch.Tensor | None = None
 
 
 _by_optimizer = WeakIdKeyDictionary()
@@ -45,56 +51,62 @@ _by_optimizer = WeakIdKeyDictionary()
 _by_storage = WeakIdKeyDictionary()
 
 
-def _sample_gradients(parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-    plain = [p.grad for p in parameters if type(p.grad) is torch.Tensor]
-    matrices = [g for g in plain if g.dim() > 1 and g.layout == torch.strided and not g.is_meta]
-    with _torch.no_dispatch(), torch.no_grad():
-        corners = (g[(slice(_SAMPLED_SIDE),) * g.dim()] for g in matrices[-_SAMPLED_MATRICES:])
-        return [corner.clone() for corner in corners]
+def history_of(parameter: torch.Tensor) -> History | None:
+    if parameter.layout != torch.strided:
+        return None
+    return _by_storage.get(parameter.untyped_storage(), {}).get(id(parameter))
 
 
-def _start(optimizer: Optimizer, group: dict[str, Any]) -> Travel:
-    if "ns_steps" in group or "muon" in type(optimizer).__name__.lower():
+def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is None or type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
+        return None
+    with _torch.no_dispatch():
+        return tensor.to("cpu", copy=True, non_blocking=True)
+
+
+@torch.no_grad()
+def _begin(optimizer: Optimizer, group: dict[str, Any], late: bool) -> Travel:
+    if "ns_steps" in group or ("muon" in type(optimizer).__name__.lower() and "betas" not in group):
         family = "muon"
     else:
         family = "adam" if group.keys() & {"eps", "betas", "etas"} else "sgd"
-    earlier = [(t.rate_sum, t.steps) for t in map(travel_of, group["params"]) if t]
-    matches_adam = group.get("adjust_lr_fn") == "match_rms_adamw"
-    travel = Travel(family, weakref.ref(optimizer), matches_adam, *max(earlier, default=(0.0, 0)))
-    travel.samples = _sample_gradients(group["params"])
-    for parameter in group["params"]:
-        if parameter.layout == torch.strided:
-            _by_storage.setdefault(parameter.untyped_storage(), {})[id(parameter)] = travel
+    parameters = sorted((p for p in group["params"] if p.layout == torch.strided), key=torch.numel)
+    earlier = max((h.travel.rates for h in map(history_of, parameters) if h), key=len, default=[])
+    travel = Travel(family, group.get("adjust_lr_fn") == "match_rms_adamw", list(earlier))
+    room = MOST_COPIED_ELEMENTS
+    for parameter in parameters:
+        room -= parameter.numel()
+        history = History(travel)
+        if known := history_of(parameter):
+            history = known._replace(travel=travel)
+        elif room >= 0 and not late:
+            gradient = None if parameter.grad is None else local(parameter.grad)
+            history = History(travel, _copy(parameter), _copy(gradient))
+        elif room >= 0 and "exp_avg_sq" in optimizer.state.get(parameter, ()):
+            squares = _copy(optimizer.state[parameter]["exp_avg_sq"])
+            history = History(travel, gradient=None if squares is None else squares.sqrt())
+        _by_storage.setdefault(parameter.untyped_storage(), {})[id(parameter)] = history
     return travel
 
 
-def _add_steps(optimizer: Optimizer, count: int) -> None:
+def _add_steps(optimizer: Optimizer, count: int, late: bool) -> None:
     travels = _by_optimizer.setdefault(optimizer, [])
-    travels += [_start(optimizer, group) for group in optimizer.param_groups[len(travels) :]]
+    travels += [_begin(optimizer, group, late) for group in optimizer.param_groups[len(travels) :]]
     for travel, group in zip(travels, optimizer.param_groups, strict=False):
-        travel.steps += count
         rate = group.get("lr")
-        if isinstance(rate, torch.Tensor):
-            travel.tensor_rates += [rate] * count
-        elif isinstance(rate, int | float):
-            travel.rate_sum += count * rate
+        travel.rates += [rate if isinstance(rate, int | float | torch.Tensor) else 0.0] * count
 
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling():
-        _add_steps(optimizer, 1)
+        _add_steps(optimizer, 1, late=False)
 
 
 def adopt(optimizer: Optimizer) -> None:
     """Estimate the steps of an optimizer that the hook never saw."""
     if optimizer not in _by_optimizer and optimizer.state:
-        _add_steps(optimizer, max(int(s.get("step", 1)) for s in optimizer.state.values()))
-
-
-def travel_of(parameter: torch.Tensor) -> Travel | None:
-    if parameter.layout != torch.strided:
-        return None
-    return _by_storage.get(parameter.untyped_storage(), {}).get(id(parameter))
+        count = max(int(state.get("step", 1)) for state in optimizer.state.values())
+        _add_steps(optimizer, count, late=True)
 
 
 def _adopt_all() -> None:
@@ -104,5 +116,5 @@ def _adopt_all() -> None:
             adopt(found)
 
 
-register_optimizer_step_post_hook(_after_step)
+register_optimizer_step_pre_hook(_before_step)
 _adopt_all()

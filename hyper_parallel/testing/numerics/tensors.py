@@ -1,6 +1,7 @@
 """Read plain tensors and any library's DTensor alike."""
 
 import hashlib
+import math
 from typing import Any
 
 import torch
@@ -20,6 +21,10 @@ def is_held(tensor: Any) -> bool:
 
 def mesh_ranks(tensor: Any) -> list[int]:
     return tensor.device_mesh.mesh.flatten().tolist()
+
+
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,6 +48,10 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.double()
 
 
+def read(tensor: Any) -> torch.Tensor:
+    return widened(gathered(tensor))
+
+
 def own_elements(tensor: Any) -> torch.Tensor | None:
     """A mask of the elements of the gathered `tensor` that came from this rank's shard.
 
@@ -64,9 +73,16 @@ def digest(tensor: torch.Tensor) -> bytes:
     return summary.digest()
 
 
+def finite(tensor: torch.Tensor) -> torch.Tensor:
+    """With zeros for NaN and infinity."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)
+
+
 def norm(tensor: torch.Tensor) -> float:
     """The 2-norm of the finite elements."""
-    return float(torch.linalg.vector_norm(tensor.nan_to_num(0.0, 0.0, 0.0)))
+    tensor = widened(tensor.to_dense())
+    size = float(torch.linalg.vector_norm(tensor))
+    return size if math.isfinite(size) else float(torch.linalg.vector_norm(finite(tensor)))
 
 
 def difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -77,7 +93,8 @@ def difference(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
 def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The norm of the difference: infinite, never NaN, where none can be taken."""
     if actual.shape != expected.shape:
-        return float("inf")
-    return float(
-        torch.linalg.vector_norm(difference(actual, expected)).nan_to_num(torch.inf, torch.inf)
-    )
+        return math.inf
+    size = float(torch.dist(actual, expected))
+    if math.isnan(size):
+        size = float(torch.linalg.vector_norm(difference(actual, expected)))
+    return math.inf if math.isnan(size) else size

@@ -1,156 +1,196 @@
-"""How large a difference rounding can explain."""
+"""Decide which of a model's tensors lie further from the reference than rounding can explain."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
-from hyper_parallel.testing.numerics.steps import travel_of
-from hyper_parallel.testing.numerics.tensors import gathered, is_dtensor, norm, widened
+from hyper_parallel.testing.numerics import gates
+from hyper_parallel.testing.numerics.divergence import exchange
+from hyper_parallel.testing.numerics.entries import Entry, Key
+from hyper_parallel.testing.numerics.precision import RTOL, dtype_rtol, is_narrow
+from hyper_parallel.testing.numerics.reference import Reference
+from hyper_parallel.testing.numerics.tensors import difference, distance, norm
+from hyper_parallel.testing.numerics.updates import drift_rtol, sign_noise
 
-RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-
-# Noise in a near-zero tensor has the size of its neighbours' noise. As shares of rtol:
-MODULE_FLOOR = 0.1
-MODEL_FLOOR = 0.01
-# Gradients taken at parameters that differ by d (relative) differ by up to this many times d.
-DRIFT_GAIN = 20.0
-MAX_DRIFT_RTOL = 0.3
-# In 16 bits, rounding flips some ReLU gates. That turns a gradient by up to this many times rtol.
-GATE_NOISE = 3.0
+# The names of optimizer states that hold squares, and so have twice the noise, end in these.
+_SQUARES = ("_sq", "square_avg", "sum", "_var", "variance", "acc_delta")
+# Rprop's and RMSprop's states that follow the gradient's sign, as the value does.
+_BY_SIGN = ("step_size", "prev", "momentum_buffer")
 
 
-def check_tolerances(**tolerances: float | None) -> None:
-    for name, value in tolerances.items():
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name} must be zero or more, got {value!r}")
+class Fault(NamedTuple):
+    allowed: float
+    replicas_differ: bool
 
 
-def dtype_rtol(dtype: torch.dtype) -> float:
-    """0 for integers. Types narrower than bfloat16 get their own step."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return 0.0
-    return RTOL.get(dtype.to_real()) or torch.finfo(dtype).eps
+class Measure(NamedTuple):
+    """One copy of one tensor, beside the reference.
 
-
-def policy_rtol(module: nn.Module) -> float:
-    """The tolerance for the dtypes in a sharded module's mixed-precision policy."""
-    holders = [module, *vars(module).values()]
-    if hasattr(module, "_get_fsdp_state"):
-        holders.append(module._get_fsdp_state())  # type: ignore[operator]
-    policies = [
-        vars(holder).get(key)
-        for holder in holders
-        if hasattr(holder, "__dict__")
-        for key in ("mp_policy", "_mp_policy", "mixed_precision")
-    ]
-    dtypes = [getattr(p, key, None) for p in policies for key in ("param_dtype", "reduce_dtype")]
-    return max((dtype_rtol(d) for d in dtypes if isinstance(d, torch.dtype)), default=0.0)
-
-
-def autocast_rtol(gradient: torch.Tensor) -> float:
-    """The tolerance of the narrower dtype that a float32 gradient was computed in, if any."""
-    # A bias's gradient can be all that cancellation left, which has as few bits.
-    if gradient.dtype != torch.float32 or gradient.dim() < 2:
-        return 0.0
-    sample = gradient.to_local() if is_dtensor(gradient) else gradient  # type: ignore[attr-defined]
-    sample = gathered(sample).flatten()[:4096]
-    # Hand-made values are short too, but unlike rounded ones they lie on one coarse grid.
-    if len(sample.unique()) < 8 or torch.equal(sample * 64, (sample * 64).round()):
-        return 0.0
-    narrow = (torch.bfloat16, torch.float16)
-    return next((RTOL[d] for d in narrow if torch.equal(sample.to(d).float(), sample)), 0.0)
-
-
-def root_mean_square(sizes: Iterable[tuple[float, int]]) -> float:
-    """Of all the elements of tensors with these norms and element counts."""
-    norms, counts = zip(*sizes, (0.0, 0), strict=True)
-    return math.hypot(*norms) / math.sqrt(max(sum(counts), 1))
-
-
-def drift_rtol(drift: float) -> float:
-    return min(DRIFT_GAIN * drift, MAX_DRIFT_RTOL)
-
-
-def _gradient_sizes(parameter: torch.Tensor) -> torch.Tensor | None:
-    """The magnitude of each element's recent gradients, if anything still knows it."""
-    travel = travel_of(parameter)
-    optimizer: Any = travel and travel.optimizer()
-    if parameter.grad is not None and (sizes := widened(gathered(parameter.grad)).abs()).any():
-        return sizes
-    state = optimizer.state.get(parameter, {}) if optimizer else {}
-    if "exp_avg_sq" in state:
-        return widened(gathered(state["exp_avg_sq"])).sqrt()
-    return None
-
-
-def remembered_noise(parameter: torch.Tensor, rtol: float) -> float:
-    """The noise in each gradient element, by Adam's averages, once the gradients are zeroed."""
-    travel = travel_of(parameter)
-    optimizer: Any = travel and travel.optimizer()
-    squares = [state.get("exp_avg_sq") for state in optimizer.state.values()] if optimizer else []
-    plain = [square for square in squares if square is not None and not is_dtensor(square)]
-    sizes = ((norm(widened(gathered(square)).sqrt()), square.numel()) for square in plain)
-    return rtol * MODEL_FLOOR * root_mean_square(sizes)
-
-
-def unexplained_by_adam(parameter: torch.Tensor, error: torch.Tensor, noise: float) -> torch.Tensor:
-    """The difference, less what Adam makes of gradient elements that are only noise.
-
-    Such an element moves by up to the learning rate in each step, either way. Only biases have
-    them as a rule: that of attention's keys, or one just before a normalisation.
+    `allowed` is the plain tolerance. What optimizers and gates add to it can be judged only with
+    the other ranks' measures, and `limit` holds whatever they add.
     """
-    travel = travel_of(parameter)
-    if travel is None or travel.family != "adam":
-        return error
-    sizes = _gradient_sizes(parameter)
-    noisy = torch.tensor(parameter.dim() == 1) if sizes is None else sizes <= noise
-    return (error.abs() - 2 * travel.total * noisy).clamp(min=0)
+
+    key: Key
+    error: float
+    size: float
+    floor: float
+    allowed: float
+    fingerprint: tuple[float, float]
+    is_vector: bool
+    family: str | None
+    # The rest is set only where the defaults have a say.
+    limit: float = math.inf
+    unexplained: gates.Error | None = None
+    flipped: float = 0.0
 
 
-def along_and_across(error: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]:
-    """The norms of the part of `error` that only scales `expected`, and of the rest."""
-    size = norm(expected)
-    if not size or not expected.isfinite().all():
-        return norm(error), 0.0
-    along = float((error * expected).sum()) / size
-    return abs(along), norm(error - along / size * expected)
+class Drift(NamedTuple):
+    """The largest relative difference among the matrices that each family steps."""
+
+    adam: float = 0.0
+    muon: float = 0.0
 
 
-def unexplained_by_gates(
-    along: float, across: float, size: float, rtol: float, drift: float = 0.0
-) -> float:
-    """A gradient's error, less what flipped ReLU gates explain. They turn it, and do not scale it.
-
-    Gates flip in 16 bits, and where Muon has let the matrices `drift` apart.
-    """
-    rounding = GATE_NOISE * rtol if rtol >= RTOL[torch.float16] else 0.0
-    turn = max(rounding, min(5 * math.sqrt(drift), GATE_NOISE * RTOL[torch.bfloat16]))
-    return math.hypot(along, max(across - turn * size, 0.0))
+def _drift(measures: list[Measure], family: str) -> float:
+    shares = (
+        m.error / m.size for m in measures if m.family == family and not m.is_vector and m.size
+    )
+    return max(filter(math.isfinite, shares), default=0.0)
 
 
-def _muon_noise(parameter: torch.Tensor, rtol: float) -> float:
-    """Muon rounds to bfloat16, and lifts that noise wherever the gradient has a weak direction."""
-    weak = 1.0
-    if parameter.grad is not None:
-        gradient = widened(gathered(parameter.grad)).flatten(1).nan_to_num(0.0, 0.0, 0.0)
-        weak = float((torch.linalg.svdvals(gradient) <= 0.01 * norm(gradient)).double().mean())
-    noise = math.sqrt(rtol)
-    return 0.05 + 0.3 * noise + math.sqrt(weak) * min(0.2 + 3 * noise, 1.0)
+def _flipped(measures: list[Measure]) -> float:
+    """The largest turn that flipped gates made. They show in a layer's bias as in its weight."""
+    shares = {m.key: m.error / m.size for m in measures if m.size}
+    turns = [0.0]
+    for measure in (measure for measure in measures if measure.flipped):
+        bias = measure.key._replace(name=measure.key.name.removesuffix("weight") + "bias")
+        if bias.role == "value" or shares.get(bias, math.inf) > measure.flipped / 10:
+            turns.append(measure.flipped)
+    return max(turns)
 
 
-def update_noise(parameter: torch.Tensor, rtol: float, drift: float) -> float:
-    """The norm of the difference that noise of `rtol` in the gradients makes in the updates."""
-    travel = travel_of(parameter)
-    if travel is None or travel.family == "sgd":
-        return 0.0
-    if travel.steps > 1:  # The first gradient was taken before anything could drift.
-        rtol += drift_rtol(drift)
-    if travel.family == "muon" and parameter.dim() >= 2:
-        rows, columns = parameter.shape[0], parameter.numel() / max(parameter.shape[0], 1)
-        update = 0.2 * math.sqrt(rows * columns) if travel.matches_adam else math.sqrt(rows)
-        return travel.total * update * _muon_noise(parameter, rtol)
-    # A share of about rtol of the elements changes sign. In a small tensor, one is a large share.
-    return travel.total * math.sqrt(rtol) * (math.sqrt(parameter.numel()) + 10)
+def _scaled(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> float:
+    """Less than their distance if one is the other, scaled. Noise turns more than it scales."""
+    along, across, _ = gates.split_error(difference(actual, expected), expected)
+    limit = allowed + 2 * across
+    alike = expected.numel() >= 32 and expected.any() and 2 * across < norm(actual)
+    return limit if alike and along > limit else math.inf
+
+
+@dataclass
+class Tolerance:
+    """`precision` is the default `rtol` of the coarsest dtype in use. `gated` models have ReLUs."""
+
+    reference: Reference
+    precision: float
+    gated: bool
+    rtol: float | None
+    atol: float | None
+
+    def faults(self, entries: list[Entry]) -> dict[Key, Fault]:
+        """The wrong ones of this rank's tensors. Every rank calls this."""
+        measures = [self._measure(entry) for entry in entries]
+        everyones = [measure for found in exchange(measures).values() for measure in found]
+        fingerprints = defaultdict(set)  # By the reference's norm too: each rank may have its own.
+        for measure in everyones:
+            fingerprints[measure.key, measure.size].add(measure.fingerprint)
+        drift = Drift(_drift(everyones, "adam"), _drift(everyones, "muon"))
+        flipped = _flipped(everyones)
+        faults = {}
+        for measure in measures:
+            allowed, error = measure.allowed, measure.error
+            # Replicas that were given one gradient make one update, however noisy it is.
+            differ = len(fingerprints[measure.key, measure.size]) > 1
+            if error > measure.limit:
+                allowed = min(allowed, measure.limit)
+            elif error > allowed and measure.unexplained and not differ:
+                felt = drift if self._feels_drift(measure.key) else Drift()
+                allowed += self._magnified(measure, measure.unexplained.elements, felt, flipped)
+                turn = gates.allowed_turn(self.precision, flipped, felt.muon)
+                # A bias's gradient adds up the noise of every token.
+                floor = measure.floor * (3 if measure.is_vector else 1)
+                error = measure.unexplained.beyond(turn, max(measure.size, floor))
+            if not error <= allowed:
+                faults[measure.key] = Fault(allowed, differ)
+        return faults
+
+    def _default_rtol(self, entry: Entry) -> float:
+        dtype = (entry.owner if entry.tensor is None else entry.tensor).dtype
+        if not dtype_rtol(dtype) or entry.key.state_key == "step":
+            return 0.0
+        squares = entry.key.state_key.endswith(_SQUARES)
+        return max(self.precision, dtype_rtol(dtype)) * (2 if squares else 1)
+
+    def _measure(self, entry: Entry) -> Measure:
+        key = entry.key
+        actual, expected = self.reference.pair(entry)
+        error, size = distance(actual, expected), norm(expected)
+        default = self._default_rtol(entry)
+        rtol = default if self.rtol is None else self.rtol
+        floor = self.reference.floor(key) * math.sqrt(expected.numel())
+        allowed = (min(rtol, default) * floor if self.atol is None else self.atol) + rtol * size
+        fingerprint = norm(actual), float(actual.nan_to_num().sum())
+        update = self.reference.updates.get(key.name) if key.role == "value" else None
+        family = update.family if update else None
+        measure = Measure(key, error, size, floor, allowed, fingerprint, expected.dim() < 2, family)
+        if self.atol is not None or not default or error in (0, math.inf):
+            return measure
+        if self.rtol is None and key.role in ("gradient", "state"):
+            plain = rtol * size + min(rtol, RTOL[torch.float32]) * floor
+            if error > plain:
+                measure = measure._replace(limit=_scaled(actual, expected, plain))
+        elif self.rtol is None and update:
+            measure = measure._replace(limit=update.limit(actual, entry.tensor.dtype, error))
+        # A flip that is within the tolerance here may be beyond it further back.
+        if error <= allowed / gates.SPREAD:
+            return measure
+        errors = difference(actual, expected)
+        unexplained = self._unexplained(key, errors, expected)
+        flipped = 0.0
+        if self.gated and self.rtol is None:
+            if unexplained.across:
+                flipped = gates.flipped_in_weight(errors, expected, self.precision)
+            elif update and not is_narrow(self.precision) and (start := update.start) is not None:
+                flipped = gates.flipped_in_weight(errors, expected - start, self.precision)
+        return measure._replace(unexplained=unexplained, flipped=flipped)
+
+    def _feels_drift(self, key: Key) -> bool:
+        update = self.reference.updates.get(key.name)
+        return update is None or update.drifted(key.role)
+
+    def _follows_signs(self, key: Key) -> bool:
+        update = self.reference.updates.get(key.name)
+        return key.state_key in _BY_SIGN and update is not None and update.family == "adam"
+
+    def _unexplained(self, key: Key, error: torch.Tensor, expected: torch.Tensor) -> gates.Error:
+        updates = self.reference.updates
+        if key.role == "value" and key.name in updates:
+            error = updates[key.name].unexplained(error)
+        elif self._follows_signs(key):
+            error = error * ~updates[key.name].noisy
+        elif key.role in ("gradient", "state") and self.rtol is None:
+            return gates.split_error(error, expected)
+        elif key.name.endswith("running_mean"):
+            # It follows the bias before it, whose gradient is only noise.
+            reach = max((u.reach for u in updates.values() if u.family == "adam"), default=0.0)
+            error = (error.abs() - 2 * reach).clamp(min=0)
+        return gates.Error(norm(error), 0.0, error.numel())
+
+    def _magnified(self, measure: Measure, count: float, drift: Drift, flipped: float) -> float:
+        """What optimizers add to the tolerance of a tensor of `count` elements."""
+        noise = noise_rtol(self.precision, self.rtol)
+        if measure.key.role == "value":
+            update = self.reference.updates.get(measure.key.name)
+            return update.noise(noise, drift.muon, flipped) if update else 0.0
+        share = drift_rtol(max(drift))
+        if self._follows_signs(measure.key):
+            share += sign_noise(noise, count) / math.sqrt(count)
+        return share * (measure.size + measure.floor)
+
+
+def noise_rtol(precision: float, rtol: float | None) -> float:
+    """A stricter `rtol` narrows the default `atol`. A laxer one does not widen it."""
+    return precision if rtol is None else min(rtol, precision)

@@ -1,7 +1,10 @@
 import copy
 
+import pytest
 import torch
 from torch import nn
+
+from hyper_parallel.testing import Divergence
 
 
 class Block(nn.Module):
@@ -38,3 +41,33 @@ def backward(model, batch, microbatches=1):
 
 def own_rows(world, batch):
     return batch.chunk(world.size)[world.rank]
+
+
+def diverges(pattern):
+    return pytest.raises(Divergence, match=f"(?s)^divergence: {pattern}")
+
+
+def split_by_dims(model):
+    return ([p for p in model.parameters() if (p.dim() == 2) == side] for side in (True, False))
+
+
+def optimizers_for(model, name, speed=1):
+    if name == "muon":
+        matrices, rest = split_by_dims(model)
+        return [torch.optim.Muon(matrices, 0.02 * speed), torch.optim.AdamW(rest, 1e-3 * speed)]
+    kind, rate, options = {
+        "sgd": (torch.optim.SGD, 0.05, {"momentum": 0.9}),
+        "adam": (torch.optim.AdamW, torch.tensor(1e-3), {}),
+        "rmsprop": (torch.optim.RMSprop, 1e-3, {"momentum": 0.5}),
+        "rprop": (torch.optim.Rprop, 1e-3, {}),
+        "adadelta": (torch.optim.Adadelta, 1.0, {}),
+    }[name]
+    return [kind(model.parameters(), rate * speed, **options)]
+
+
+def train(model, optimizers, batches, microbatches=1):
+    for batch in batches:
+        model.zero_grad()
+        backward(model, batch, microbatches)
+        for optimizer in optimizers:
+            optimizer.step()

@@ -17,12 +17,8 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from hyper_parallel.testing import Divergence, compare_activations
-from tests.testing.numerics.helpers import backward, mlp, own_rows, transformer
-
-
-def diverges(pattern):
-    return pytest.raises(Divergence, match=f"(?s)^divergence: {pattern}")
+from hyper_parallel.testing import compare_activations
+from tests.testing.numerics.helpers import backward, diverges, mlp, own_rows, transformer
 
 
 def run_both(reference, model, batch, rows=None, microbatches=1):

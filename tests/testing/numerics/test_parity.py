@@ -13,20 +13,14 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from hyper_parallel.core import dtensor as our_dtensor
-from hyper_parallel.testing import CommMode, Divergence, assert_parity
-from tests.testing.numerics.helpers import backward, mlp, own_rows, transformer
+from hyper_parallel.testing import CommMode, assert_parity
+from tests.testing.numerics.helpers import backward, diverges, mlp, own_rows, train, transformer
 
 libraries = pytest.mark.parametrize("library", [torch_dtensor, our_dtensor], ids=["torch", "ours"])
 
 
-def diverges(pattern):
-    return pytest.raises(Divergence, match=f"(?s)^divergence: {pattern}")
-
-
 def step(model, optimizer, batch):
-    optimizer.zero_grad()
-    backward(model, batch)
-    optimizer.step()
+    train(model, [optimizer], [batch])
 
 
 @pytest.mark.parametrize(
@@ -59,6 +53,8 @@ def test_unusual_values():
         assert_parity(torch.zeros(2), torch.ones(2))
     with diverges("tensor.*differs"):
         assert_parity(torch.tensor([10**6, 1]), torch.tensor([10**6, 2]))
+    with diverges("tensor.*differs"):
+        assert_parity(torch.tensor([2**60, 1]), torch.tensor([2**60 + 1, 1]))
 
 
 def test_the_first_wrong_parameter_leads():

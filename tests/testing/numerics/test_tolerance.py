@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -11,28 +12,17 @@ from torch import nn
 
 from hyper_parallel.testing import Divergence, assert_parity
 from hyper_parallel.testing.numerics import steps
-from tests.testing.numerics.helpers import backward, mlp, transformer
+from tests.testing.numerics.helpers import (
+    backward,
+    diverges,
+    mlp,
+    optimizers_for,
+    train,
+    transformer,
+)
 
 
-def optimizers_for(model, name):
-    parameters = list(model.parameters())
-    if name == "sgd":
-        return [torch.optim.SGD(parameters, lr=0.05, momentum=0.9)]
-    if name == "adam":
-        return [torch.optim.AdamW(parameters, lr=torch.tensor(3e-3))]
-    matrices, rest = ([p for p in parameters if (p.dim() == 2) == side] for side in (True, False))
-    return [torch.optim.Muon(matrices, lr=0.02), torch.optim.AdamW(rest)]
-
-
-def train(model, optimizers, batches, microbatches=1):
-    for batch in batches:
-        model.zero_grad()
-        backward(model, batch, microbatches)
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-@pytest.mark.parametrize("name", ["sgd", "adam", "muon"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "muon", "rmsprop", "rprop"])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
 def test_microbatching_is_no_divergence_whatever_is_left_to_judge_by(dtype, name):
     reference, model = transformer(dtype=dtype)
@@ -149,11 +139,13 @@ def test_rates_add_up_across_optimizers_and_nothing_is_kept_alive():
     resumed = torch.optim.Adam([other := nn.Parameter(torch.ones(2))])
     resumed.load_state_dict(optimizer.state_dict())
     steps.adopt(resumed)
-    assert steps.travel_of(other).total == 0.25
-    del optimizer
+    assert steps.history_of(other).travel.total == 0.25
+    history = steps.history_of(parameter)
+    assert (history.travel.total, history.start.tolist()) == (0.75, [1, 1])
+    alive = [weakref.ref(each) for each in (optimizer, parameter, history.start)]
+    del optimizer, parameter, history
     gc.collect()
-    travel = steps.travel_of(parameter)
-    assert (travel.total, travel.optimizer()) == (0.75, None)
+    assert [each() for each in alive] == [None] * 3
     torch.utils.swap_tensors(other, nn.Parameter(torch.ones(2)))
 
 
@@ -176,7 +168,7 @@ def test_steps_taken_before_the_import_are_found(monkeypatch):
     pair = optimizers_for(reference, "adam"), optimizers_for(model, "adam")
     batches = torch.randn(2, 8, 5, 16)
     with monkeypatch.context() as unhooked:
-        unhooked.setattr(steps, "_add_steps", lambda *_: None)
+        unhooked.setattr(steps, "_add_steps", lambda *_, late: None)
         train(reference, pair[0], batches)
         train(model, pair[1], batches, microbatches=4)
     with pytest.raises(Divergence, match=r"k\.bias"):
@@ -191,3 +183,39 @@ def test_parameters_may_come_from_a_generator():
     model[2].weight.data *= 2
     with pytest.raises(Divergence, match=r"^divergence: 2: "):
         assert_parity(reference.parameters(), model.parameters())
+
+
+@pytest.mark.parametrize(("terms", "scale"), [(1, 0.37), (4, 1), (3, 1 / 3)])
+def test_autocast_is_known_after_accumulation_and_clipping(terms, scale):
+    reference, model = transformer()
+    batch = torch.randn(12, 5, 16)
+    backward(reference, batch)
+    with torch.autocast("cpu", cache_enabled=False):
+        backward(model, batch, terms)
+    for parameter in (*reference.parameters(), *model.parameters()):
+        parameter.grad *= scale
+    assert_parity(reference, model)
+
+
+@pytest.mark.parametrize(
+    "make", [torch.randn, lambda n: torch.arange(n) / 7, lambda n: torch.randint(999, (n,)) * 0.3]
+)
+def test_other_gradients_are_not_taken_for_autocast(make):
+    for count in (8, 12, 64, 2000):
+        reference, model = (nn.Parameter(torch.ones(count // 4, 4)) for _ in range(2))
+        reference.grad = make(count).reshape(-1, 4)
+        model.grad = reference.grad * 1.001
+        with diverges("tensor: .*1.001 times"):
+            assert_parity(reference, model)
+
+
+def test_float16_autocast_is_judged_as_float16():
+    reference, model = transformer()
+    batch = torch.randn(8, 5, 16)
+    backward(reference, batch)
+    with torch.autocast("cpu", torch.float16):
+        backward(model, batch)
+    assert_parity(reference, model)
+    model[0].v.weight.grad *= 1.03
+    with diverges(r"0\.v\.weight"):
+        assert_parity(reference, model)

@@ -8,11 +8,14 @@ from torch import nn
 
 import hyper_parallel as hp
 from hyper_parallel.testing import Divergence, assert_parity, assert_replicated, compare_activations
-from tests.testing.numerics.helpers import Block, backward, mlp, own_rows, transformer
-
-
-def split_by_dims(model):
-    return ([p for p in model.parameters() if (p.dim() == 2) == side] for side in (True, False))
+from tests.testing.numerics.helpers import (
+    Block,
+    backward,
+    mlp,
+    own_rows,
+    split_by_dims,
+    transformer,
+)
 
 
 @pytest.mark.ranks(4)

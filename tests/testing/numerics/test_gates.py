@@ -1,0 +1,73 @@
+"""A ReLU whose input rounding moves across zero, and faults that must not pass for one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hyper_parallel.testing import assert_parity, compare_activations
+from tests.testing.numerics.helpers import backward, diverges, optimizers_for, train
+
+
+class Functional(nn.Module):
+    def forward(self, x):
+        return x.relu()
+
+
+def on_the_edge(gate=nn.ReLU, gap=1e-6):
+    """Two models in which one unit's input for one sample lies `gap` above and below zero."""
+    layers = nn.Linear(32, 64), nn.Linear(64, 64), gate(), nn.Linear(64, 4)
+    reference, batch = nn.Sequential(*layers), torch.randn(128, 32)
+    reference[1].bias.data[5] -= reference[:2](batch)[:, 5].median().item() - gap
+    model = copy.deepcopy(reference)
+    model[1].bias.data[5] -= 2 * gap
+    return reference, model, batch
+
+
+@pytest.mark.parametrize("gate", [nn.ReLU, Functional])
+def test_a_flipped_gate_is_no_divergence(gate):
+    reference, model, batch = on_the_edge(gate)
+    with compare_activations(reference, model):
+        backward(reference, batch)
+        backward(model, batch)
+    with diverges(r"0\.weight"):
+        assert_parity(reference, model, rtol=1e-4)
+    assert_parity(reference, model)
+    model[0].weight.grad *= 1.01
+    with diverges(r"0\.weight"):
+        assert_parity(reference, model)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam"])
+def test_nor_is_the_step_that_follows_it(name):
+    reference, model, batch = on_the_edge()
+    pair = optimizers_for(reference, name), optimizers_for(model, name)
+    for net, optimizers in zip((reference, model), pair, strict=True):
+        train(net, optimizers, [batch])
+    assert_parity(reference, model, optimizers=pair)
+    reference.zero_grad()
+    model.zero_grad()
+    assert_parity(reference, model)
+
+
+@pytest.mark.parametrize(
+    ("gate", "where", "with_bias"),
+    [
+        (nn.Tanh, 5, True),
+        (nn.ReLU, 5, False),
+        (nn.ReLU, (5, 7), True),
+        (nn.ReLU, slice(8, 16), True),
+        (nn.ReLU, slice(None), True),
+    ],
+    ids=["no gate", "a right bias", "one element", "one shard", "every row"],
+)
+def test_other_small_errors_are_no_flip(gate, where, with_bias):
+    reference, model, batch = on_the_edge(gate, gap=0)
+    backward(reference, batch)
+    backward(model, batch)
+    weight, bias = model[1].weight.grad, model[1].bias.grad
+    weight[where] += 0.02 * weight.std() * torch.randn_like(weight[where]).sign()
+    bias[5] += 0.02 * bias.std() * with_bias
+    with diverges(r"1\.weight"):
+        assert_parity(reference, model)

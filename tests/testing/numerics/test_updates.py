@@ -1,0 +1,111 @@
+"""Wrong updates show in the values alone, and the allowance for noise hides no wrong gradient."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from hyper_parallel.testing import assert_parity
+from hyper_parallel.testing.numerics import steps
+from tests.testing.numerics.helpers import backward, diverges, optimizers_for, train, transformer
+
+
+def trained(name, dtype=torch.float32, count=2, speed=1, prepare=lambda model: None):
+    reference, model = transformer(dtype=dtype)
+    prepare(model)
+    batches = torch.randn(count, 8, 5, 16, dtype=dtype)
+    pair = optimizers_for(reference, name), optimizers_for(model, name, speed)
+    train(reference, pair[0], batches)
+    train(model, pair[1], batches, microbatches=4)
+    return reference, model, pair
+
+
+def values_only(*arguments, **options):
+    reference, model, _ = trained(*arguments, **options)
+    reference.zero_grad()
+    model.zero_grad()
+    return reference, model
+
+
+@pytest.mark.parametrize("speed", [0.5, 2])
+@pytest.mark.parametrize("name", ["sgd", "adam", "muon", "rmsprop", "adadelta"])
+def test_a_wrong_learning_rate_in_bfloat16(name, speed):
+    with diverges(r"0\.\w+\.\w+: on rank 0, the value"):
+        assert_parity(*values_only(name, torch.bfloat16, speed=speed))
+
+
+def test_a_wrong_learning_rate_is_named_and_rtol_overrules_it():
+    nets = values_only("adam", count=1, speed=2)
+    with diverges(r"0\.norm\.weight: .* has had an update that is 2\.00 times the reference\n"):
+        assert_parity(*nets)
+    assert_parity(*values_only("adam", torch.bfloat16, speed=1.5), rtol=0.9)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("change", "text"), [(torch.zeros_like, ""), (torch.neg, r"update that is -[01]\.\d\d times")]
+)
+def test_a_wrong_bias_update_with_gradients_and_optimizers_gone(dtype, change, text):
+    nets = values_only("adam", dtype, prepare=lambda m: m[1].v.bias.register_hook(change))
+    with diverges(rf"1\.v\.bias: .*{text}"):
+        assert_parity(*nets)
+
+
+def test_a_parameter_that_was_never_updated():
+    nets = values_only("adam", count=1, prepare=lambda m: m[1].up.requires_grad_(False))
+    with diverges(r"1\.up\.weight: on rank 0, the value was never updated"):
+        assert_parity(*nets)
+
+
+@pytest.mark.parametrize(("name", "key"), [("rprop", "step_size"), ("rmsprop", "momentum_buffer")])
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.1), (torch.bfloat16, 2)], ids=str)
+def test_states_that_follow_the_sign(name, key, dtype, factor):
+    reference, model, pair = trained(name, dtype, count=3)
+    state = pair[1][0].state
+    state[model[0].k.bias][key].uniform_(5e-4, 2e-3)  # Its gradient's signs are chance.
+    assert_parity(reference, model, optimizers=pair)
+    state[model[1].up.weight][key] *= factor
+    with diverges(rf"1\.up\.weight: .*{key}"):
+        assert_parity(reference, model, optimizers=pair)
+
+
+def test_drift_does_not_explain_a_scaled_gradient():
+    reference, model, _ = trained("muon", count=3)
+    model[0].v.weight.grad *= 1.02
+    with diverges(r"0\.v\.weight: on rank 0, the gradient is 1\.02 times"):
+        assert_parity(reference, model)
+
+
+def test_nothing_has_drifted_until_a_gradient_is_taken_after_a_step():
+    reference, model, _ = trained("muon", count=1)
+    model[0].v.weight.grad += 1e-3 * model[0].v.weight.grad.roll(1)
+    with diverges(r"0\.v\.weight: on rank 0, the gradient differs"):
+        assert_parity(reference, model)
+    batch = torch.randn(8, 5, 16)
+    for net in (reference, model):
+        net.zero_grad()
+        backward(net, batch)
+    assert_parity(reference, model)
+
+
+def test_a_float32_reference_for_a_model_that_rounds_its_steps_away():
+    reference = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 4))
+    model, batches = copy.deepcopy(reference).bfloat16(), torch.randn(2, 32, 16)
+    train(reference, optimizers_for(reference, "adam"), batches)
+    train(model, optimizers_for(model, "adam"), batches.bfloat16())
+    assert (model[0].weight == 1).all()
+    assert_parity(reference, model)
+
+
+def test_a_reference_that_was_trained_elsewhere():
+    reference, model = values_only("adam")
+    assert_parity(copy.deepcopy(reference), model)
+
+
+def test_only_the_smallest_parameters_are_copied(monkeypatch):
+    monkeypatch.setattr(steps, "MOST_COPIED_ELEMENTS", 600)
+    reference, model = values_only("adam")
+    assert steps.history_of(model[0].up.weight).start is None
+    assert steps.history_of(model[1].down.bias).start is not None
+    assert_parity(reference, model)
