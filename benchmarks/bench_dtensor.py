@@ -108,6 +108,28 @@ def redistributions(library, styles, mesh):
     return lambda: x.redistribute(mesh, next(targets)).to_local()
 
 
+def parallel_loss(library, styles, mesh):
+    scores, target = placed(library, mesh, (64, 4096), [library.Shard(1)], True), torch.arange(64)
+
+    def step():
+        with styles.loss_parallel():
+            functional.cross_entropy(scores, target).backward()
+
+    return step
+
+
+def normalise(x):
+    return functional.layer_norm(x, x.shape[-1:])
+
+
+def on_rows(function, requires_grad=False):
+    def make(library, styles, mesh):
+        x = placed(library, mesh, (64, 32, 64), [library.Shard(0)], requires_grad)
+        return lambda: function(x)
+
+    return make
+
+
 def rows():
     torch.set_num_threads(1)
     dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
@@ -129,6 +151,11 @@ def rows():
             1,
         ),
         ("Redistribution", redistributions, line, 200, 1, None),
+        ("loss_parallel, forward and backward", parallel_loss, line, 20, 1, None),
+        ("Variance over the sharded dim", on_rows(lambda x: x.var(0)), line, 10, 1, None),
+        ("Slice", on_rows(lambda x: x[:, 1:3]), line, 300, 1, None),
+        ("layer_norm, under autograd", on_rows(normalise, True), line, 100, 1, None),
+        ("Dropout, 4 shards", on_rows(functional.dropout), line, 20, 1, None),
     ]:
         ours, theirs = median_seconds(*(make(*library, mesh) for library in LIBRARIES), calls=calls)
         scale = 1e6 / operators

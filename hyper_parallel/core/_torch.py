@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 from torch.distributed import _functional_collectives, device_mesh
 from torch.optim.adam import _fused_adam, _multi_tensor_adam, _single_tensor_adam
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_types
@@ -21,7 +22,7 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad = torch._C._any_requires_grad
 call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
+is_torch_function_on = torch._C._is_torch_function_enabled
 read_step_counter = _get_value
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -159,9 +160,20 @@ def is_shared_gradient(grad: torch.Tensor) -> bool:
 
 
 def in_forward_ad() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
+def is_watched() -> bool:
+    """Whether a dispatch mode or forward-mode autograd must see each operator."""
+    return torch._C._len_torch_dispatch_stack() > 0 or forward_ad._current_level >= 0
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable:
+    """`function.apply` without its set-up for `torch.func`, which takes as long as the rest."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+@cache
 def skipping_override_check(function: Any) -> Callable:
     """A Python function of torch's that does not ask `__torch_function__`, while its callees do."""
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)

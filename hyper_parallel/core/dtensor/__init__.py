@@ -6,9 +6,10 @@ from .. import whole_state as whole_state  # Extends torch's full_state_dict opt
 from . import functions as functions
 from .custom import check_sharding, register_sharding
 from .dispatch import ReplicatedFallbackWarning
-from .distribute import distribute_module, distribute_tensor, local_map
+from .distribute import distribute_module, distribute_tensor
 from .dtensor import DTensor
 from .factories import empty, full, ones, rand, randn, zeros
+from .local_map import local_map
 from .mixing import implicit_replication
 from .placements import InnerShard, Partial, Placement, Replicate, Shard
 

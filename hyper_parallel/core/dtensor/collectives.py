@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -52,14 +53,22 @@ def _trim(tensor: Tensor, dim: int, length: int) -> Tensor:
     return tensor.narrow(dim, 0, length).clone(memory_format=torch.contiguous_format)
 
 
-def _by_group_rank(pieces: list, axis: Axis) -> list:
+def _by_group_rank(pieces: Sequence, axis: Axis) -> list:
     return [pieces[axis.group_ranks.index(rank)] for rank in range(axis.size)]
+
+
+def _by_position(pieces: Sequence, axis: Axis) -> list:
+    return [pieces[rank] for rank in axis.group_ranks]
+
+
+def _lengths(size: int, axis: Axis) -> list[int]:
+    return [chunk_span(size, axis.size, index)[1] for index in range(axis.size)]
 
 
 def _equal_pieces(tensor: Tensor, dim: int, axis: Axis) -> list[Tensor]:
     """The chunks of `dim`, padded to one length, in the group's order."""
     padded = _pad(tensor, dim, -(-tensor.shape[dim] // axis.size) * axis.size)
-    return _by_group_rank(list(padded.tensor_split(axis.size, dim)), axis)
+    return _by_group_rank(padded.tensor_split(axis.size, dim), axis)
 
 
 def take_chunk(local: Tensor, axis: Axis, dim: int) -> Tensor:
@@ -78,36 +87,47 @@ def all_gather(local: Tensor, axis: Axis, dim: int, size: int) -> Tensor:
     wire = _to_wire(_pad(local, dim, -(-size // axis.size)))
     stacked = _wait(ops.all_gather_into_tensor.default(wire, axis.size, axis.group.group_name))
     stacked = _from_wire(stacked, local)
-    if dim == 0 and axis.group_ranks == sorted(axis.group_ranks):
+    if dim == 0 and axis.in_order:
         return stacked if stacked.shape[0] == size else stacked[:size]
-    pieces = stacked.tensor_split(axis.size)
-    ordered = [pieces[rank] for rank in axis.group_ranks]
+    ordered = _by_position(stacked.tensor_split(axis.size), axis)
     if size % axis.size:
-        lengths = [chunk_span(size, axis.size, index)[1] for index in range(axis.size)]
-        ordered = [piece.narrow(dim, 0, n) for piece, n in zip(ordered, lengths, strict=True)]
+        pairs = zip(ordered, _lengths(size, axis), strict=True)
+        ordered = [piece.narrow(dim, 0, length) for piece, length in pairs]
     return torch.cat(ordered, dim).contiguous()
 
 
 def all_to_all(local: Tensor, axis: Axis, joined: int, size: int, split: int) -> Tensor:
     """Join dim `joined` and cut dim `split`, sending no padding."""
-    spans = [chunk_span(local.shape[split], axis.size, index) for index in range(axis.size)]
-    sent = _by_group_rank([local.narrow(split, *span).reshape(-1) for span in spans], axis)
-    shapes = [list(local.shape) for _ in spans]
-    for index, shape in enumerate(shapes):
-        shape[joined] = chunk_span(size, axis.size, index)[1]
-        shape[split] = spans[axis.position][1]
-    counts = _by_group_rank([math.prod(shape) for shape in shapes], axis)
-    flat = torch.cat(sent)
+    lengths = _lengths(local.shape[split], axis)
+    sent = _by_group_rank(local.split_with_sizes(lengths, split), axis)
+    if split == 0 and axis.in_order:
+        flat = local.reshape(-1)
+    elif lengths[0] == lengths[-1]:
+        flat = torch.stack(sent).reshape(-1)
+    else:
+        flat = torch.cat([piece.reshape(-1) for piece in sent])
+    shape = list(local.shape)
+    shape[split] = lengths[axis.position]
+    shapes = [[*shape[:joined], length, *shape[joined + 1 :]] for length in _lengths(size, axis)]
+    counts = _by_group_rank(list(map(math.prod, shapes)), axis)
     wire = ops.all_to_all_single.default(
         _to_wire(flat), counts, [piece.numel() for piece in sent], axis.group.group_name
     )
-    pieces = _from_wire(_wait(wire), flat).split(counts)
-    ordered = [pieces[r].view(shape) for r, shape in zip(axis.group_ranks, shapes, strict=True)]
-    return torch.cat(ordered, joined).contiguous()
+    received = _from_wire(_wait(wire), flat)
+    if joined == 0 and axis.in_order:
+        return received.view(size, *shape[1:])
+    pieces = _by_position(received.split_with_sizes(counts), axis)
+    return torch.cat(list(map(Tensor.view, pieces, shapes)), joined).contiguous()
 
 
 def _signed_power(tensor: Tensor, power: float) -> Tensor:
     return tensor.abs().pow(power).copysign(tensor)
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    """From the bits of floats to integers in the same order, and back."""
+    limits = torch.iinfo(bits.dtype)
+    return (bits >> limits.bits - 1).bitwise_and_(limits.max).bitwise_xor_(bits)
 
 
 def _reduce(terms: Tensor, axis: Axis, partial: Partial, scatter: bool) -> Tensor:
@@ -126,16 +146,16 @@ def _reduce(terms: Tensor, axis: Axis, partial: Partial, scatter: bool) -> Tenso
     if dtype not in _PORTABLE:
         wide = terms.to(torch.float32 if dtype.is_floating_point else torch.int64)
         return _reduce(wide, axis, partial, scatter).to(dtype)
-    # Backends differ on whether max and min keep a NaN, so a flag travels beside each value.
-    flagged = dtype.is_floating_point and partial in (MAX, MIN)
-    if flagged:
-        terms = torch.stack([terms, terms.isnan().to(dtype) * (1 if partial is MAX else -1)], -1)
+    if dtype.is_floating_point and partial in (MAX, MIN):
+        # Backends differ on whether these keep a NaN. As integers, NaNs can be made to win.
+        wide = terms.to(torch.promote_types(dtype, torch.float32))
+        keys = _flip_negatives(wide.view(torch.int64 if dtype is torch.float64 else torch.int32))
+        keys.masked_fill_(terms.isnan(), getattr(torch.iinfo(keys.dtype), name))
+        return _flip_negatives(_reduce(keys, axis, partial, scatter)).view(wide.dtype).to(dtype)
     wire, group = _to_wire(terms), axis.group.group_name
     if scatter:
-        result = _wait(ops.reduce_scatter_tensor.default(wire, name, axis.size, group))
-    else:
-        result = _wait(ops.all_reduce.default(wire, name, group))
-    return result[..., 0].masked_fill(result[..., 1] != 0, math.nan) if flagged else result
+        return _wait(ops.reduce_scatter_tensor.default(wire, name, axis.size, group))
+    return _wait(ops.all_reduce.default(wire, name, group))
 
 
 def all_reduce(local: Tensor, axis: Axis, partial: Partial) -> Tensor:
@@ -144,7 +164,7 @@ def all_reduce(local: Tensor, axis: Axis, partial: Partial) -> Tensor:
 
 def reduce_scatter(local: Tensor, axis: Axis, partial: Partial, dim: int) -> Tensor:
     size = local.shape[dim]
-    if dim or size % axis.size or axis.group_ranks != sorted(axis.group_ranks):
+    if dim or size % axis.size or not axis.in_order:
         local = torch.cat(_equal_pieces(local, dim, axis))
     piece = _reduce(local, axis, partial, scatter=True)
     return _trim(piece, dim, chunk_span(size, axis.size, axis.position)[1])

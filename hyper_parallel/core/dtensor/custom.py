@@ -1,5 +1,6 @@
 """Users' own sharding rules, and a checker for any rule."""
 
+import functools
 import itertools
 import math
 import random
@@ -10,15 +11,16 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core._torch import OpOverload, OpOverloadPacket, schema_of, tree_flatten
+from hyper_parallel.core._torch import OpOverload, OpOverloadPacket, tree_flatten
 
 from .dispatch import forget_plans, user_rules
 from .dtensor import DTensor, wrap
 from .layout import Layout, grid_of
 from .placements import AVG, MAX, REPLICATE, SUM, Placement, Shard, check_placements
+from .plan import run_on_meta
 from .route import move
-from .schema import map_tensors, tensors_in
-from .signature import Call, Operand, Option, Signature
+from .schema import Operator, map_tensors, tensors_in
+from .signature import Call, Option, Signature
 
 
 def register_sharding(op: Any) -> Callable[[Callable], Callable]:
@@ -38,38 +40,39 @@ def register_sharding(op: Any) -> Callable[[Callable], Callable]:
 
     def register(function: Callable) -> Callable:
         for overload in overloads:
-            if not any(argument.is_out for argument in schema_of(overload).arguments):
-                user_rules[overload] = _adapt(function, overload)
+            operator = Operator(overload)
+            if not operator.outs:
+                user_rules[overload] = functools.partial(_user_rule, function, operator)
         forget_plans()
         return function
 
     return register
 
 
-def _adapt(function: Callable, op: OpOverload) -> Callable[[Call], Signature]:
-    def rule(call: Call) -> Signature:
-        options = []
-        for outputs, inputs in function(*call.given[0], **call.given[1]):
-            inputs = [placement for placement in inputs if placement is not None]
-            if len(inputs) != len(call.tensors) or (
-                call.outputs > 1 and len(outputs) != call.outputs
-            ):
-                raise ValueError(
-                    f"the sharding rule of {op} gave {len(inputs)} input and {len(outputs)} output "
-                    f"placements; give one for each of its {len(call.tensors)} tensors and "
-                    f"{call.outputs} results, and None for other arguments"
-                )
-            options.append(_option(f"the sharding rule of {op}", call.tensors, inputs, outputs))
-        return Signature(options, meta=True)
-
-    return rule
-
-
-def _option(caller: str, tensors: list[Operand], inputs: Sequence, outputs: Sequence) -> Option:
-    pairs = list(zip(tensors, inputs, strict=True))
-    placed = [check_placements(caller, [placement], 1, t.ndim)[0] for t, placement in pairs]
-    sizes = [t.shape[p.dim] for t, p in zip(tensors, placed, strict=True) if isinstance(p, Shard)]
-    return Option(tuple(placed), tuple(p or REPLICATE for p in outputs or [None]), tuple(sizes))
+def _user_rule(function: Callable, operator: Operator, call: Call) -> Signature:
+    caller, options = f"the sharding rule of {operator.op}", []
+    results = tree_flatten(run_on_meta(operator, call))[0]
+    for outputs, inputs in function(*call.given[0], **call.given[1]):
+        inputs = [placement for placement in inputs if placement is not None]
+        if call.outputs <= 1:
+            outputs = list(outputs[:1] or [None]) * len(results)
+        if len(inputs) != len(call.tensors) or len(outputs) != len(results):
+            raise ValueError(
+                f"{caller} gave {len(inputs)} input and {len(outputs)} output placements; give "
+                f"one for each of its {len(call.tensors)} tensors and {call.outputs} results, "
+                "and None for other arguments"
+            )
+        placed: list[Placement] = []
+        sizes = []
+        for value, given in zip([*call.tensors, *results], [*inputs, *outputs], strict=True):
+            shape = getattr(value, "shape", ())
+            given = REPLICATE if given is None or value is None else given
+            placed += check_placements(caller, [given], 1, len(shape))
+            if isinstance(placed[-1], Shard):
+                sizes.append(shape[placed[-1].dim])
+        count = len(inputs)
+        options.append(Option(tuple(placed[:count]), tuple(placed[count:]), tuple(sizes)))
+    return Signature(options, meta=True)
 
 
 def _split(whole: Tensor, layout: Layout, generator: torch.Generator) -> DTensor:

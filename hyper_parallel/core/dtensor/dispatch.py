@@ -10,12 +10,13 @@ import torch
 
 from hyper_parallel.core._torch import OpOverload, is_composite, no_torch_function
 
-from . import handlers
+from . import foreach
 from .dtensor import DTensor
 from .plan import Plan
-from .rules import pointwise
+from .rules.pointwise import elementwise
 from .schema import Operator, describe, unwrap
 from .signature import Rule, Signature, rules
+from .special import special
 
 Handler = Callable[[Sequence[Any], dict[str, Any]], Any]
 
@@ -55,7 +56,7 @@ def _find_rule(operator: Operator) -> Rule | None:
         return rules[operator.name]
     tags = operator.op.tags
     if torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags:
-        return pointwise.elementwise
+        return elementwise
     return None
 
 
@@ -75,14 +76,14 @@ def _make_plan(operator: Operator, rule: Rule | None, args: Sequence[Any], kwarg
     signature = rule(call) if rule else None
     if not (signature is None or isinstance(signature, Signature)):
         return signature
-    plan = Plan(operator, grid, call, signature, args, kwargs)
-    if rule is None and any(plan.sources[index].cuts for index in plan.moves):
+    plan = Plan(operator, grid, call, signature)
+    if rule is None and any(call.tensors[index].layout.cuts for index in plan.moves):
         _warn_once(str(operator.op))
     return plan
 
 
 def _planned(operator: Operator, rule: Rule | None) -> Handler:
-    by_value = rule not in pointwise.VALUE_BLIND
+    by_value = rule is not elementwise
 
     def handler(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         parts: list = [operator]
@@ -133,11 +134,11 @@ def _make_handler(op: OpOverload) -> Handler:
     operator = Operator(op)
     if op in user_rules:
         handler = _planned(operator, user_rules[op])
-    elif special := handlers.special(operator):
-        handler = _unplanned(special)
-    elif handlers.is_elementwise_on_lists(operator.name):
-        one_by_one = _planned(operator, pointwise.elementwise)
-        handler = _unplanned(functools.partial(handlers.foreach, operator, one_by_one))
+    elif function := special(operator):
+        handler = _unplanned(function)
+    elif foreach.is_foreach(operator.name):
+        one_by_one = _planned(operator, elementwise)
+        handler = _unplanned(functools.partial(foreach.call_operator, operator, one_by_one))
     elif is_composite(op):
         # Autograd expands these before they get here, except under inference_mode.
         return _unplanned(op.decompose)

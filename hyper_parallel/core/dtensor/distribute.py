@@ -1,19 +1,16 @@
-"""Making DTensors from whole tensors, modules and functions of local shards."""
+"""Making DTensors from whole tensors, and from the tensors of a module."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core._torch import tree_flatten, tree_unflatten
-
 from . import collectives
 from .dtensor import DTensor, Placements, wrap
 from .layout import Layout, grid_of
-from .placements import InnerShard, Placement, Shard, without_partial
+from .placements import InnerShard, Shard, without_partial
 from .route import move
 
 
@@ -90,88 +87,3 @@ def distribute_module(
     if output_fn is not None:
         module.register_forward_hook(lambda child, _, output: output_fn(child, output, mesh))
     return module
-
-
-def _one_each(what: str, given: Sequence | None, values: list) -> Sequence:
-    if given is None:
-        return [None] * len(values)
-    if len(given) != len(values):
-        raise ValueError(
-            f"local_map: {what} has {len(given)} entries for {len(values)} values; give one "
-            "sequence of placements for each, and None for what is not a tensor"
-        )
-    return given
-
-
-def local_map(
-    func: Callable | None = None,
-    out_placements: Any = None,
-    in_placements: Sequence[Placements | None] | None = None,
-    in_grad_placements: Sequence[Placements | None] | None = None,
-    device_mesh: DeviceMesh | None = None,
-    *,
-    redistribute_inputs: bool = False,
-) -> Callable:
-    """Make a function of local shards take and return DTensors."""
-    if func is None:
-        return lambda func: local_map(
-            func,
-            out_placements,
-            in_placements,
-            in_grad_placements,
-            device_mesh,
-            redistribute_inputs=redistribute_inputs,
-        )
-    if out_placements and isinstance(out_placements[0], Placement):
-        out_placements = (out_placements,)
-
-    def unwrap(index: int, value: Any, wanted: Any, grad_placements: Any) -> Any:
-        if not isinstance(value, DTensor):
-            return value
-        if wanted is not None:
-            wanted = Layout.of(
-                value.device_mesh, wanted, value.shape, caller="local_map"
-            ).placements
-        if wanted not in (None, value.placements):
-            if not redistribute_inputs:
-                raise ValueError(
-                    f"local_map: input {index} is {value.placements}, not {wanted}; "
-                    "redistribute it, or pass redistribute_inputs=True"
-                )
-            value = value.redistribute(placements=wanted)
-        return value.to_local(grad_placements=grad_placements)
-
-    @functools.wraps(func)
-    def mapped(*args: Any, **kwargs: Any) -> Any:
-        values, structure = tree_flatten(args)
-        inputs = [value for value in values if isinstance(value, DTensor)]
-        if not inputs:
-            return func(*args, **kwargs)
-        wanted = _one_each("in_placements", in_placements, values)
-        gradients = _one_each("in_grad_placements", in_grad_placements, values)
-        shards = list(map(unwrap, range(len(values)), values, wanted, gradients))
-        outputs, structure = tree_flatten(func(*tree_unflatten(shards, structure), **kwargs))
-        mesh = device_mesh or inputs[0].device_mesh
-        # Even inputs are taken to give even outputs; otherwise the ranks exchange their sizes.
-        uneven = any(
-            size
-            % Layout.of(value.device_mesh, placements or value.placements, value.shape).shard_count(
-                dim
-            )
-            for value, placements in zip(values, wanted, strict=True)
-            if isinstance(value, DTensor)
-            for dim, size in enumerate(value.shape)
-        )
-        for index, placements in enumerate(_one_each("out_placements", out_placements, outputs)):
-            if isinstance(outputs[index], Tensor) != (placements is not None):
-                raise ValueError(
-                    f"local_map: output {index} is a {type(outputs[index]).__name__} with "
-                    f"out_placements {placements}; give placements for tensors, None for the rest"
-                )
-            if placements is not None:
-                outputs[index] = DTensor.from_local(
-                    outputs[index], mesh, placements, run_check=None if uneven else False
-                )
-        return tree_unflatten(outputs, structure)
-
-    return mapped

@@ -5,7 +5,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hyper_parallel.core._torch import (
     any_requires_grad,
+    bare_apply,
     copy_lazy_flags,
+    in_forward_ad,
     is_shared_gradient,
     make_wrapper,
     no_torch_function,
@@ -21,7 +23,7 @@ from hyper_parallel.core._torch import (
 )
 
 from . import saving
-from .joining import infer_shape, with_first_replica, with_term_gradient
+from .joining import join
 from .layout import Layout, gradient_layout, grid_of
 from .mirror import Mirror
 from .placements import Placement, check_placements
@@ -90,42 +92,22 @@ class DTensor(Tensor):
                 f"{caller} takes a plain tensor, not {type(local_tensor).__name__}; "
                 "to change a DTensor's placements, use redistribute"
             )
-        grid = grid_of(device_mesh)
-        ndim = local_tensor.ndim if shape is None else len(shape)
-        placed = check_placements(caller, placements, len(grid.sizes), ndim)
-        if local_tensor.device.type not in (grid.mesh.device_type, "meta"):
-            local_tensor = local_tensor.to(grid.mesh.device_type)
-        if shape is None or run_check:
-            found = infer_shape(local_tensor, grid, placed, run_check)
-            shape = found if shape is None else shape
-        layout = grid.layout(placed, tuple(shape), None if stride is None else tuple(stride))
-        if not grid.axes:
-            local_tensor = local_tensor.flatten()[:0]
-        elif local_tensor.shape != layout.local_shape:
-            raise ValueError(
-                f"{caller}: under {placed}, this rank's shard of {list(shape)} has shape "
-                f"{list(layout.local_shape)}, not {list(local_tensor.shape)}; cut shards as "
-                "torch.chunk does, or use distribute_tensor"
-            )
-        if run_check:
-            local_tensor = with_first_replica(local_tensor, layout)
-        if layout.is_partial and local_tensor.requires_grad:
-            local_tensor = with_term_gradient(local_tensor, layout)
+        local_tensor, layout = join(local_tensor, device_mesh, placements, run_check, shape, stride)
         return cross(local_tensor, layout, layout, _gradient(caller, layout, grad_placements))
 
     def to_local(self, *, grad_placements: Placements | None = None) -> Tensor:
         """This rank's shard, sharing memory. `grad_placements` says how its gradient lies."""
         layout = self._layout
-        return cross(
-            self, layout, layout, None, _gradient("to_local", layout, grad_placements), True
-        )
+        gradient = _gradient("to_local", layout, grad_placements)
+        return cross(self, layout, layout, None, gradient, True, as_view=True)
 
     def full_tensor(self, *, grad_placements: Placements | None = None) -> Tensor:
-        """The whole tensor, on every rank of the mesh."""
+        """A copy of the whole tensor, on every rank of the mesh."""
         layout = self._layout
         whole = layout.placed(layout.grid.replicated)
         gradient = _gradient("full_tensor", whole, grad_placements)
-        return cross(self, layout, whole, None, gradient, True)
+        result = cross(self, layout, whole, None, gradient, True)
+        return result if route(layout, whole) else result.clone()
 
     def redistribute(
         self,
@@ -136,7 +118,7 @@ class DTensor(Tensor):
         forward_dtype: torch.dtype | None = None,
         backward_dtype: torch.dtype | None = None,
     ) -> "DTensor":
-        """The same tensor under other placements. `async_op` is accepted and has no effect."""
+        """A copy under other placements, or a view under its own. `async_op` has no effect."""
         layout = self._layout
         if device_mesh is not None and grid_of(device_mesh).identity != layout.grid.identity:
             raise ValueError(
@@ -146,8 +128,12 @@ class DTensor(Tensor):
         if placements is None:
             raise ValueError("redistribute needs placements, one per mesh axis")
         placed = check_placements("redistribute", placements, len(layout.grid.sizes), layout.ndim)
-        tensor: Any = self if forward_dtype is None else self.to(forward_dtype)
-        return cross(tensor, tensor._layout, layout.placed(placed), dtype=backward_dtype)
+        target = layout.placed(placed)
+        casts = forward_dtype not in (None, self.dtype)
+        if not casts and layout.placements == target.placements:
+            return _view_settling_gradient(self, backward_dtype)
+        result = cross(self, layout, target, dtypes=(forward_dtype, backward_dtype))
+        return result if casts or route(layout, target) else result.clone()
 
     grad = _unhooked("grad")
     grad_fn = _unhooked("grad_fn")
@@ -192,6 +178,13 @@ class DTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         raise TypeError("a DTensor has no numpy(); call full_tensor() or to_local() first")
 
+    def share_memory_(self) -> "DTensor":
+        self._local_tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._local_tensor.is_shared()
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and self.ndim == 0 else format(repr(self), spec)
 
@@ -224,6 +217,13 @@ class DTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict, layout: Layout, size: Any, stride: Any) -> "DTensor":
         return wrap(inner["_local_tensor"], layout)
+
+    # torch.compile fixes how a gradient lies before it has seen one.
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return self.__coerce_same_metadata_as_tangent__(gradient_layout(self._layout))
+
+    def __coerce_same_metadata_as_tangent__(self, layout: Layout, kind: Any = None) -> Tensor:
+        return cross(self, self._layout, layout)
 
     def __create_write_items__(self, fqn: str, value: Any) -> list:
         return saving.write_items(fqn, self._local_tensor, self._layout)
@@ -285,37 +285,47 @@ def _gradient(caller: str, layout: Layout, placements: Placements | None) -> Lay
     return layout.placed(check_placements(caller, placements, len(layout.grid.sizes), layout.ndim))
 
 
-class _Crossing(NamedTuple):
-    source: Layout
-    target: Layout
-    source_gradient: Layout | None
-    target_gradient: Layout | None
-    to_plain: bool
-    dtype: torch.dtype | None
+def _view_settling_gradient(tensor: DTensor, dtype: torch.dtype | None) -> DTensor:
+    """A true view, so that autograd follows writes to it."""
+    wanted = gradient_layout(tensor._layout)
+
+    def settle(grad: Any) -> Any:
+        if not isinstance(grad, DTensor) or grad.placements == wanted.placements:
+            return grad
+        return cross(grad, grad._layout, wanted, dtypes=(dtype, None)).to(grad.dtype)
+
+    with no_torch_function():
+        view: Any = tensor[...]
+        if view.requires_grad:
+            view.register_hook(settle)
+    return view
 
 
-def _carry(tensor: Tensor, source: Layout, target: Layout, to_plain: bool) -> Tensor:
-    if isinstance(tensor, DTensor):
-        local, mirror = local_of(tensor), tensor._mirror
-    else:
-        local, mirror = tensor.detach(), None
-    moved = move(local, source, target)
-    return moved if to_plain else wrap_view(moved, target, mirror if moved is local else None)
+def _carry(tensor: Tensor, source: Layout, target: Layout, to_plain: bool, dtype: Any) -> Tensor:
+    local = local_of(tensor).detach()
+    moved = move(local if dtype is None else local.to(dtype), source, target)
+    if to_plain:
+        return moved
+    return wrap_view(moved, target, getattr(tensor, "_mirror", None) if moved is local else None)
 
 
 class _Cross(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, crossing: _Crossing) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, crossing: tuple, as_view: bool) -> Tensor:
         ctx.crossing, ctx.from_plain = crossing, not isinstance(tensor, DTensor)
-        result = _carry(tensor, crossing.source, crossing.target, crossing.to_plain)
-        # Autograd is about to claim the result, which must not be a DTensor's own shard.
-        return result.detach() if crossing.to_plain else result
+        source, target, _, _, to_plain, dtypes = crossing
+        result = _carry(tensor, source, target, to_plain, dtypes[0])
+        return result[...] if as_view else result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        source, target, wanted, found, to_plain, dtype = ctx.crossing
-        if dtype is not None:
-            grad = grad.to(dtype)
+    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Tensor:
+        source, target, _, _, to_plain, dtypes = ctx.crossing
+        found = getattr(tangent, "_layout", source)
+        return cross(tangent, found, target, None, None, to_plain, dtypes)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        source, target, wanted, found, to_plain, dtypes = ctx.crossing
         if isinstance(grad, DTensor) and to_plain:
             grad = grad.full_tensor()
         elif isinstance(grad, DTensor):
@@ -328,14 +338,17 @@ class _Cross(torch.autograd.Function):
             wanted = found
         if not ctx.from_plain and not route(found, wanted):
             if isinstance(grad, DTensor) and wanted is found:
-                return grad, None
+                return grad, None, None
             # A leaf takes a gradient that only it holds as its own, and a new wrapper looks so.
             if is_shared_gradient(grad) or not grad.is_contiguous():
                 grad = grad.clone(memory_format=torch.contiguous_format)
         # In a second derivative, plain shards lie as they did in forward.
-        return cross(
-            grad, found, wanted, target if to_plain else None, source, ctx.from_plain
-        ), None
+        plain_layout = target if to_plain else None
+        grad = cross(grad, found, wanted, plain_layout, source, ctx.from_plain, dtypes[::-1])
+        return grad, None, None
+
+
+_apply_cross = bare_apply(_Cross)
 
 
 def cross(
@@ -345,18 +358,20 @@ def cross(
     source_gradient: Layout | None = None,
     target_gradient: Layout | None = None,
     to_plain: bool = False,
-    dtype: torch.dtype | None = None,
+    dtypes: tuple[torch.dtype | None, ...] = (None, None),
+    as_view: bool = False,
 ) -> Any:
     """Take a DTensor or a plain shard from `source` to `target`, differentiably.
 
     The result is a plain shard if `to_plain`; its gradient is then read as `target_gradient`.
-    The gradient is handed back as `source_gradient`, after travelling as `dtype`.
+    The gradient is handed back as `source_gradient`. Values and gradient travel as `dtypes`.
+    Autograd cannot follow a write to the result back to `tensor`; `as_view` makes it refuse one.
     """
-    if torch.is_grad_enabled() and any_requires_grad(tensor):
-        crossing = _Crossing(source, target, source_gradient, target_gradient, to_plain, dtype)
+    if (torch.is_grad_enabled() and any_requires_grad(tensor)) or in_forward_ad():
+        crossing = source, target, source_gradient, target_gradient, to_plain, dtypes
         with no_torch_function():
-            return _Cross.apply(tensor, crossing)
-    return _carry(tensor, source, target, to_plain)
+            return _apply_cross(tensor, crossing, as_view)
+    return _carry(tensor, source, target, to_plain, dtypes[0])
 
 
 torch.serialization.add_safe_globals([rebuild])

@@ -11,28 +11,21 @@ from torch.nn import functional
 
 from hyper_parallel.core._torch import (
     OpOverload,
-    any_requires_grad,
     call_without_torch_function,
-    dispatch_mode_count,
     in_forward_ad,
-    increment_version,
+    is_torch_function_on,
     no_torch_function,
     skipping_override_check,
 )
 
-from . import fused
-from .alike import run_foreach
-from .dispatch import plans, remember, trace
-from .dtensor import DTensor, wrap
-from .handlers import compute_into, is_elementwise_on_lists
-from .mirror import live_mirrors
+from . import foreach, fused
+from .dtensor import DTensor
 from .mixing import admit_plain_tensors, has_plain_tensor
-from .plan import arranged
 from .rules.pointwise import elementwise
-from .schema import map_tensors, tensors_in, unwrap
+from .schema import map_tensors, tensors_in
+from .shortcut import Handler, shortcut
 from .signature import rules
-
-Handler = Callable[[Callable, Sequence[Any], dict[str, Any]], Any]
+from .special import compute_into
 
 
 def call_through(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -67,12 +60,14 @@ def _run_matmul(function: Callable, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def _run_embedding(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """torch's own backward would make the gradient of the whole vocabulary on every rank."""
     indices, weight = args
     padding, rows = kwargs["padding_idx"], weight.shape[0]
-    if kwargs["max_norm"] is not None or not -rows <= (padding or 0) < rows:
+    cut = isinstance(weight, DTensor) and 0 in weight._layout.cuts
+    if not cut or kwargs["max_norm"] is not None or not -rows <= (padding or 0) < rows:
         return call_through(function, args, kwargs)
-    padding = -1 if padding is None else padding % rows
-    return torch.embedding(weight, indices, padding, kwargs["scale_grad_by_freq"], kwargs["sparse"])
+    options = -1 if padding is None else padding % rows, kwargs["scale_grad_by_freq"]
+    return _run_fused(torch.embedding, (weight, indices, *options, kwargs["sparse"]), {})
 
 
 def _run_tensor_split(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -81,99 +76,43 @@ def _run_tensor_split(function: Callable, args: Sequence[Any], kwargs: dict[str,
     return call_through(function, (*args[:1], *rest), kwargs)
 
 
-def _shortcut(name: str, by_value: bool, otherwise: Handler) -> Handler:
-    """Where no gradient is needed, call the function on the shards and skip the dispatcher.
-
-    The first call with given layouts goes the long way. It shows whether the function is just the
-    operator `name`, with nothing to move.
-    """
-    is_grad_enabled = torch.is_grad_enabled
-
-    def learn(function: Callable, args: Sequence[Any], kwargs: dict, key: tuple) -> Any:
-        outer, trace.plans = trace.plans, []
-        try:
-            result = otherwise(function, args, kwargs)
-        finally:
-            [plan, *others], trace.plans = trace.plans or [None], outer
-        usable = (
-            plan is not None
-            and plan.is_direct
-            and plan.operator.name == name
-            and not (others or plan.operator.is_view or "out" in kwargs)
-            and type(result) is DTensor
-            and (plan.written or not result.requires_grad)
-            and not any(t.ndim for t in tensors_in(args, kwargs) if type(t) is not DTensor)
-            and (not plan.written or (result is args[0] and plan.written == [0]))
-        )
-        remember(key, (result._layout, bool(plan.written)) if plan and usable else None)
-        return result
-
-    def handler(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if (
-            (is_grad_enabled() and any_requires_grad(*args, **kwargs))
-            or dispatch_mode_count()
-            or in_forward_ad()
-        ):
-            return otherwise(function, args, kwargs)
-        parts: list = [handler]
-        shards = unwrap(args, parts, by_value)
-        shard_kwargs = kwargs
-        if kwargs:
-            parts += kwargs
-            shard_kwargs = dict(zip(kwargs, unwrap(kwargs.values(), parts, by_value), strict=True))
-        key = tuple(parts)
-        try:
-            known = plans[key]
-        except KeyError:
-            return learn(function, args, kwargs, key)
-        except TypeError:
-            known = None
-        if known is None or (known[1] and live_mirrors):
-            return otherwise(function, args, kwargs)
-        layout, in_place = known
-        local = function(*shards, **shard_kwargs)
-        if in_place:
-            increment_version(args[:1])
-            return args[0]
-        return wrap(local.contiguous() if layout.order is None else arranged(local, layout), layout)
-
-    return handler
-
-
 # Functions that pass their arguments on to an operator of another name.
 _OPERATORS = {
     "softmax": "_softmax",
     "log_softmax": "_log_softmax",
     "layer_norm": "native_layer_norm",
+    "norm": "linalg_vector_norm",
     **dict.fromkeys(("to", "float", "double", "half", "bfloat16"), "_to_copy"),
+    **dict.fromkeys(("__add__", "__radd__", "__iadd__"), "add"),
+    **dict.fromkeys(("__sub__", "__isub__"), "sub"),
+    **dict.fromkeys(("__mul__", "__rmul__", "__imul__"), "mul"),
+    **dict.fromkeys(("__truediv__", "__itruediv__"), "div"),
+    **{f"__{name}__": name for name in ("rsub", "neg", "lt", "le", "gt", "ge")},
 }
 
 
 def _make_handler(function: Callable) -> Handler:
     built_in = isinstance(function, (types.BuiltinFunctionType, types.MethodDescriptorType))
-    if not built_in and getattr(function, "__module__", None) != functional.__name__:
+    modules = (functional.__name__, "torch._tensor")
+    if not built_in and getattr(function, "__module__", None) not in modules:
         return call_through
-    name = function.__name__.removesuffix("_")
-    if is_elementwise_on_lists(name):
-        return functools.partial(run_foreach, call_through)
-    name = _OPERATORS.get(name, name)
+    name = _OPERATORS.get(function.__name__, function.__name__.removesuffix("_"))
+    if foreach.is_foreach(name):
+        return functools.partial(foreach.call_function, call_through)
     packet = getattr(torch.ops.aten, name, None) if name[0] != "_" or name in rules else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
     if any(overload.is_view for overload in overloads):
         return call_through
     if name in rules:
-        return _shortcut(name, rules[name] is not elementwise, call_through)
+        return shortcut(name, rules[name] is not elementwise, call_through)
     if any(torch.Tag.pointwise in overload.tags for overload in overloads):
-        return _shortcut(name, False, call_through)
+        return shortcut(name, False, call_through)
     return call_through
 
 
 handlers: dict[Any, Handler] = {
     **dict.fromkeys(fused.FUSED, _run_fused),
-    **{
-        f: _shortcut("mm", True, _run_matmul)
-        for f in (torch.matmul, Tensor.matmul, Tensor.__matmul__)
-    },
+    **{function: shortcut("mm", True, _run_matmul) for function in fused.MATMULS},
     **dict.fromkeys((Tensor.backward, torch.autograd.backward, torch.autograd.grad), _run_backward),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _run_tensor_split),
     functional.embedding: _run_embedding,
@@ -193,4 +132,25 @@ def _torch_function(
     return (handlers.get(function) or handler_for(function))(function, args, kwargs or {})
 
 
+def _direct(function: Callable) -> Callable:
+    """A method that goes straight to its handler. torch's way there costs as much as an `add`."""
+    handler = handler_for(function)
+
+    @functools.wraps(function)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if is_torch_function_on():
+            return handler(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    return method
+
+
 DTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+
+_COMMON_METHODS = """
+    __getitem__ __matmul__ __pow__ add_ mul_ div_ lerp_ addcmul_ addcdiv_ copy_ zero_ sqrt pow sum
+    mean clone detach contiguous is_contiguous stride view reshape flatten t transpose permute
+    unsqueeze squeeze expand chunk masked_fill softmax to float
+"""
+for _name in [*_COMMON_METHODS.split(), *(name for name in _OPERATORS if name.startswith("__"))]:
+    setattr(DTensor, _name, _direct(getattr(Tensor, _name)))

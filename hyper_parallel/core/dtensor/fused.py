@@ -15,9 +15,9 @@ from torch.nn import functional
 
 from .dispatch import plans, remember
 from .dtensor import DTensor, cross
-from .layout import Layout, dense_stride, gradient_layout
+from .layout import Layout, dense_stride, gradient_layout, memory_order
 from .placements import AVG, REPLICATE, SUM, Partial
-from .plan import arranged, order_like
+from .plan import arranged
 from .planner import choose
 from .rules.indexing import embedding
 from .rules.matmul import product
@@ -77,6 +77,16 @@ def _einsum(call: Call) -> Signature | None:
     return product(call, factors, expand(output, dots))
 
 
+def _einsum_order(call: Call) -> tuple[int, ...]:
+    """Its result lies in memory as torch's steps leave it, which tiny operands show."""
+    shapes = [[min(size, 2) for size in t.shape] for t in call.tensors]
+    tiny = [
+        torch.empty_strided(shape, dense_stride(shape, t.layout.order), device="cpu")
+        for shape, t in zip(shapes, call.tensors, strict=True)
+    ]
+    return memory_order(torch.einsum(call.equation, *tiny).stride())
+
+
 def _attention(call: Call) -> Signature | None:
     query, key, value = call.query, call.key, call.value
     # Dropout must be drawn for the whole tensor.
@@ -90,6 +100,13 @@ def _attention(call: Call) -> Signature | None:
     return labelled(call, inputs, [inputs[query]], scaled=grouped, keeps_order=True)
 
 
+def _rms_norm(call: Call) -> Signature:
+    rows = range(call.input.ndim - len(call.normalized_shape))
+    return labelled(
+        call, {call.input: rows}, [rows], keeps_order=call.input.is_channels_last, takes_empty=True
+    )
+
+
 def _embedding(call: Call) -> Signature | None:
     return None if call.get("scale_grad_by_freq") or call.get("sparse") else embedding(call)
 
@@ -99,12 +116,11 @@ class _Fused(NamedTuple):
     parameters: str
 
 
-_MATMUL = _Fused(_matmul, "input other")
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 FUSED: dict[Callable, _Fused] = {
+    **dict.fromkeys(MATMULS, _Fused(_matmul, "input other")),
     functional.linear: _Fused(_linear, "input weight bias"),
-    torch.matmul: _MATMUL,
-    Tensor.matmul: _MATMUL,
-    Tensor.__matmul__: _MATMUL,
+    functional.rms_norm: _Fused(_rms_norm, "input normalized_shape"),
     torch.einsum: _Fused(_einsum, "equation"),
     torch.embedding: _Fused(_embedding, "weight indices padding_idx scale_grad_by_freq sparse"),
     functional.scaled_dot_product_attention: _Fused(
@@ -115,7 +131,9 @@ FUSED: dict[Callable, _Fused] = {
 
 class FusedPlan:
     def __init__(self, function: Callable, call: Call, signature: Signature) -> None:
-        self.tensors, self.keeps_order = call.tensors, signature.keeps_order
+        self.order = call.tensors[0].layout.order if signature.keeps_order else None
+        if function is torch.einsum:
+            self.order = _einsum_order(call)
         self.grid = grid = call.tensors[0].layout.grid
         options = [option for option in signature.options if AVG not in option.outputs]
         self.choice = choose(grid, call.tensors, options, ())
@@ -130,7 +148,7 @@ class FusedPlan:
     def _crossing(self, index: int, source: Layout) -> tuple[Layout, Layout, Layout, Layout]:
         """A replicated input of work that the ranks share out gets a term of its gradient.
 
-        The sum is put off if the input was replicated to begin with: more terms may follow.
+        If the input was whole to begin with, its gradient is left as it comes: more may follow.
         """
         target = self.choice.input(index, source)
         found = [
@@ -138,7 +156,7 @@ class FusedPlan:
             for p, option in zip(target.placements, self.choice.options, strict=True)
         ]
         wanted = [
-            SUM if given is SUM and own is REPLICATE else own
+            given if own is REPLICATE else own
             for given, own in zip(found, gradient_layout(source).placements, strict=True)
         ]
         layout = self.grid.layout
@@ -152,9 +170,8 @@ class FusedPlan:
     def output_layout(self, local: Tensor) -> Layout:
         if self.output is None:
             shape = self.choice.global_shape(0, local.shape)
-            order = order_like(self.tensors[:1], len(shape)) if self.keeps_order else None
             self.output = self.grid.layout(
-                self.choice.placements(0), shape, dense_stride(shape, order)
+                self.choice.placements(0), shape, dense_stride(shape, self.order)
             )
         return self.output
 

@@ -2,14 +2,48 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from .collectives import all_gather, broadcast
-from .layout import Grid, Layout, chunk_span, cutting_axes, gradient_layout
-from .placements import AVG, SUM, Partial, Placement
+from .layout import Grid, Layout, chunk_span, cutting_axes, gradient_layout, grid_of
+from .placements import AVG, SUM, Partial, Placement, check_placements
 from .route import move
+
+
+def join(
+    local: Tensor,
+    mesh: DeviceMesh | None,
+    placements: Sequence[Placement] | None,
+    run_check: bool | None,
+    shape: Sequence[int] | None,
+    stride: Sequence[int] | None,
+) -> tuple[Tensor, Layout]:
+    """This rank's shard, and the layout of the whole."""
+    grid, ndim = grid_of(mesh), local.ndim if shape is None else len(shape)
+    placed = check_placements("DTensor.from_local", placements, len(grid.sizes), ndim)
+    if local.device.type not in (grid.mesh.device_type, "meta"):
+        local = local.to(grid.mesh.device_type)
+    if shape is None or run_check:
+        found = infer_shape(local, grid, placed, run_check)
+        shape = found if shape is None else shape
+    layout = grid.layout(placed, tuple(shape), None if stride is None else tuple(stride))
+    if not grid.axes:
+        local = local.flatten()[:0]
+    elif local.shape != layout.local_shape:
+        raise ValueError(
+            f"DTensor.from_local: under {placed}, this rank's shard of {list(shape)} has shape "
+            f"{list(layout.local_shape)}, not {list(local.shape)}; cut shards as torch.chunk "
+            "does, or use distribute_tensor"
+        )
+    if run_check:
+        local = _with_first_replica(local, layout)
+    if layout.is_partial and local.requires_grad:
+        local = _with_term_gradient(local, layout)
+    return local, layout
 
 
 def infer_shape(
@@ -22,13 +56,13 @@ def infer_shape(
         for index, axis in enumerate(grid.axes)
         if axis.size > 1 and (run_check or placements[index].is_shard())
     ]
-    if run_check is False or not asked or local.is_meta or not local.ndim:
+    if run_check is False or not asked or not local.ndim:
         even = list(local.shape)
         for dim, axes in cuts.items():
             for index in axes:
                 even[dim] *= grid.sizes[index]
         return tuple(even)
-    table = torch.tensor(local.shape, device=local.device)
+    table = torch.tensor(local.shape, device=grid.mesh.device_type)
     for index in reversed(asked):
         table = all_gather(table[None], grid.axes[index], 0, grid.sizes[index])
     positions = itertools.product(*(range(grid.sizes[index]) for index in asked))
@@ -59,7 +93,7 @@ def infer_shape(
     return tuple(shape)
 
 
-def with_first_replica(local: Tensor, layout: Layout) -> Tensor:
+def _with_first_replica(local: Tensor, layout: Layout) -> Tensor:
     first = local.detach()
     for axis, placement in zip(layout.grid.axes, layout.placements, strict=False):
         if placement.is_replicate() and axis.size > 1:
@@ -69,7 +103,7 @@ def with_first_replica(local: Tensor, layout: Layout) -> Tensor:
     return local
 
 
-def with_term_gradient(term: Tensor, layout: Layout) -> Tensor:
+def _with_term_gradient(term: Tensor, layout: Layout) -> Tensor:
     """Scale the whole tensor's gradient by its derivative in this rank's term."""
     partials = [
         (size, placement)

@@ -39,6 +39,11 @@ def dense_stride(shape: Sequence[int], order: Sequence[int] | None = None) -> tu
     return tuple(stride)
 
 
+def memory_order(stride: Sequence[int]) -> tuple[int, ...]:
+    """The dims from outermost to innermost."""
+    return tuple(sorted(range(len(stride)), key=lambda dim: -stride[dim]))
+
+
 def cutting_axes(placements: Sequence[Placement]) -> dict[int, list[int]]:
     """For each sharded dim, the axes that cut it, in the order in which they cut."""
     cuts: dict[int, list[int]] = {}
@@ -57,6 +62,7 @@ class Axis(NamedTuple):
     group: dist.ProcessGroup
     # The group's rank at each position. Groups sort their ranks; a mesh need not.
     group_ranks: list[int]
+    in_order: bool
 
 
 class Grid:
@@ -73,8 +79,8 @@ class Grid:
         for axis, group in enumerate(groups):
             line = ranks[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()
             order = [dist.get_group_rank(group, rank) for rank in line]
-            self.axes.append(Axis(len(line), here[axis], group, order))
-        self._layouts: weakref.WeakValueDictionary[tuple, Layout] = weakref.WeakValueDictionary()
+            self.axes.append(Axis(len(line), here[axis], group, order, order == sorted(order)))
+        self.layouts: weakref.WeakValueDictionary[tuple, Layout] = weakref.WeakValueDictionary()
 
     def layout(
         self,
@@ -84,19 +90,25 @@ class Grid:
         start: int = 0,
     ) -> "Layout":
         """The one `Layout` with these fields. `placements` are already checked."""
-        if InnerShard in map(type, placements):
-            placements = _drop_needless_inner(placements)
-        key = (placements, shape, dense_stride(shape) if stride is None else stride, start)
-        layout = self._layouts.get(key)
-        if layout is None:
-            layout = self._layouts[key] = Layout(self, *key)
-        return layout
+        return _intern(self, placements, shape, stride, start)
 
     def __reduce__(self) -> tuple:
         return grid_of, (self.mesh,)
 
     def __deepcopy__(self, memo: dict) -> "Grid":
         return self
+
+
+# The cache also keeps recent layouts alive, which a loop would otherwise make anew each time.
+@functools.lru_cache(maxsize=4096)
+def _intern(grid: Grid, placements: tuple, shape: tuple, stride: Any, start: int) -> "Layout":
+    if InnerShard in map(type, placements):
+        placements = _drop_needless_inner(placements)
+    key = (placements, shape, dense_stride(shape) if stride is None else stride, start)
+    layout = grid.layouts.get(key)
+    if layout is None:
+        layout = grid.layouts[key] = Layout(grid, *key)
+    return layout
 
 
 def _drop_needless_inner(placements: tuple[Placement, ...]) -> tuple[Placement, ...]:
@@ -125,8 +137,10 @@ def grid_of(mesh: DeviceMesh | None) -> Grid:
     key = (mesh, _torch.root_mesh(mesh), groups)
     grid = live_grids.get(key)
     if grid is None:
-        # The grid keeps its mesh alive, so the id cannot be reused while the entry lasts.
-        grid = live_grids[key] = _grids_by_id[id(mesh)] = Grid(mesh, groups)
+        grid = live_grids[key] = Grid(mesh, groups)
+    # Of equal meshes, `device_mesh` gives the one that was last passed in.
+    _grids_by_id.pop(id(grid.mesh), None)
+    grid.mesh, _grids_by_id[id(mesh)] = mesh, grid
     return grid
 
 
@@ -145,7 +159,6 @@ class Layout:
         start: int,
     ) -> None:
         self.grid = grid
-        self.mesh = grid.mesh
         self.placements = placements
         self.shape = torch.Size(shape)
         self.stride = stride
@@ -161,14 +174,18 @@ class Layout:
         self.order: tuple[int, ...] | None = None
         self.is_dense = stride == dense_stride(shape)
         if not self.is_dense:
-            order = sorted(range(self.ndim), key=lambda dim: -stride[dim])
+            order = memory_order(stride)
             wide = [dim for dim in order if shape[dim] > 1]
-            self.order = None if wide == sorted(wide) else tuple(order)
+            self.order = None if wide == sorted(wide) else order
             dense = dense_stride(shape, order)
             self.is_dense = all(stride[dim] == dense[dim] for dim in wide)
         # A pointwise operator on tensors of this layout gives another, from the shards alone.
         contiguous = self.is_dense and self.order is None and not start
         self.is_plain = contiguous and not self.is_partial and bool(grid.axes)
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self.grid.mesh
 
     @staticmethod
     def of(
@@ -198,6 +215,11 @@ class Layout:
 
     def shard_count(self, dim: int) -> int:
         return math.prod(self.grid.sizes[axis] for axis in self.cuts.get(dim, ()))
+
+    @functools.cached_property
+    def is_even(self) -> bool:
+        """Whether all ranks' shards have one shape."""
+        return not any(self.shape[dim] % self.shard_count(dim) for dim in self.cuts)
 
     def cut(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's block of the whole tensor, as a view."""

@@ -66,10 +66,18 @@ def _mark_stale(local: Tensor, writer: Mirror | None) -> None:
             mirror.stale = True
 
 
-def note_write(local: Tensor, mirror: Mirror | None) -> None:
-    """Pass on a write to `local`, which is a view of `mirror`'s copy, if there is one."""
-    _mark_stale(local, None)
-    while mirror is not None:
-        write_back(mirror.local, mirror.layout, mirror.copy, mirror.copy_layout)
-        _mark_stale(mirror.local, mirror)
-        mirror = mirror.parent
+def note_writes(written: list[tuple[Tensor, Mirror | None]]) -> None:
+    """Pass on one operator's writes to shards, each a view of its mirror's copy if it has one."""
+    # A copy goes back whole, over the writes to other views; so each is brought up to date first.
+    kept = [local.clone() if mirror and len(written) > 1 else None for local, mirror in written]
+    for local, _ in written:
+        _mark_stale(local, None)
+    for (local, mirror), values in zip(written, kept, strict=True):
+        if mirror and values is not None:
+            mirror.refresh()
+            local.copy_(values)
+            _mark_stale(local, None)
+        while mirror is not None:
+            write_back(mirror.local, mirror.layout, mirror.copy, mirror.copy_layout)
+            _mark_stale(mirror.local, mirror)
+            mirror = mirror.parent

@@ -23,7 +23,7 @@ _METADATA_ONLY = {
     *("is_same_size", "is_set_to", "new", "new_tensor", "result_type"),
     "_has_compatible_shallow_copy_type",
 }
-_NEVER_PLAIN = frozenset((DTensor, int, float, bool, slice, type(None)))
+_NEVER_PLAIN = frozenset((DTensor, int, float, bool, str, slice, type(None), type(...)))
 
 
 class _Mixing(threading.local):

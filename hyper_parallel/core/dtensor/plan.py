@@ -1,5 +1,6 @@
 """One operator on one set of layouts: what to move, what to run, and how the results lie."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from hyper_parallel.core._torch import heeding_lazy_flags, increment_version
 
 from .dtensor import DTensor, local_of, wrap, wrap_view
 from .layout import Grid, Layout, dense_stride
-from .mirror import Mirror, live_mirrors, note_write, write_back
+from .mirror import Mirror, live_mirrors, note_writes, write_back
 from .placements import MAX, MIN, PRODUCT, REPLICATE
 from .planner import choose
 from .route import move, route
@@ -40,12 +41,12 @@ def order_like(tensors: Sequence[Operand], ndim: int) -> tuple[int, ...] | None:
 
 
 def after_write(tensors: Sequence[Tensor]) -> None:
+    """To be called once the shards of `tensors` have been written."""
+    written = [(t._local_tensor, t._mirror) for t in tensors if isinstance(t, DTensor)]
     # Autograd may have saved the shard itself, which is not counted below the dispatcher.
-    increment_version([t._local_tensor for t in tensors if isinstance(t, DTensor)])
+    increment_version([local for local, _ in written])
     if live_mirrors:
-        for tensor in tensors:
-            if isinstance(tensor, DTensor):
-                note_write(tensor._local_tensor, tensor._mirror)
+        note_writes(written)
 
 
 def _identity(layout: Layout, dtype: torch.dtype) -> Any:
@@ -62,6 +63,24 @@ def _listed(result: Any) -> Sequence[Any]:
     return result if isinstance(result, (list, tuple)) else [result]
 
 
+def run_on_meta(operator: Operator, call: Call) -> Any:
+    """The results for whole tensors, without their values."""
+
+    def to_meta(value: Any) -> Any:
+        if not isinstance(value, Operand):
+            return type(value)(map(to_meta, value)) if type(value) in (list, tuple) else value
+        storage = torch.empty(1 << 56, dtype=value.dtype, device="meta")
+        return storage.as_strided(value.shape, value.layout.stride, value.layout.start)
+
+    args = to_meta(call.given[0])
+    kwargs = {name: to_meta(value) for name, value in call.given[1].items()}
+    if "device" in kwargs:
+        kwargs.update(device="meta", pin_memory=None)
+    if operator.name == "view" and "size" in operator.positions:
+        return args[0].reshape(args[1])
+    return operator.op(*args, **kwargs)
+
+
 class Plan:
     """`signature` is `None` for an operator that runs on whole tensors."""
 
@@ -71,8 +90,6 @@ class Plan:
         grid: Grid,
         call: Call,
         signature: Signature | None,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
     ) -> None:
         self.operator, self.grid, self.tensors = operator, grid, call.tensors
         # Without a rule, shapes may depend on the values, as those of `nonzero` do.
@@ -99,47 +116,38 @@ class Plan:
             and any(0 in target.local_shape and target.numel for target in self.targets)
             and not any(option and REPLICATE in option.outputs for option in self.choice.options)
         )
-        self.layouts: list[Layout | None] | None = None
+        self.layouts: list[Any] | None = None
         if self.idle or signature.meta:
             try:
-                self.sketch = self._run_on_meta(args, kwargs)
+                self.sketch = run_on_meta(operator, call)
                 self.layouts = self._layouts(self.sketch, is_global=True)
             except NotImplementedError:
                 if signature.meta or not grid.axes:
                     raise
                 # With no meta kernel to give the shapes, the real one must take the empty shard.
                 self.idle = False
-        self.kernel = operator.call
-        self.local_arguments: dict[str, Any] = {}
-        if not self.idle:
-            chosen = Chosen(dict(zip(call.tensors, self.targets, strict=True)), self.layouts or [])
-            if signature.local_arguments and not self.whole:
-                self.local_arguments = signature.local_arguments(chosen)
-            if signature.kernel and not self.whole:
+        self._prepare_kernel(len(call.given[0]))
+        self.arranges = bool(grid.axes) and not operator.is_view
+
+    def _prepare_kernel(self, positional: int) -> None:
+        operator, signature = self.operator, self.signature
+        self.kernel, self.local_arguments = operator.call, []
+        if not (self.idle or self.whole):
+            chosen = Chosen(dict(zip(self.tensors, self.targets, strict=True)), self.layouts or [])
+            if signature.kernel:
                 self.kernel = signature.kernel(operator.call, chosen)
+            local = signature.local_arguments(chosen) if signature.local_arguments else {}
+            for name, value in local.items():
+                if operator.positions[name] < positional:
+                    self.local_arguments.append((operator.positions[name], value))
+                else:
+                    self.kernel = functools.partial(self.kernel, **{name: value})
         # Nothing to do but call the operator on the shards as they are.
         self.is_direct = self.kernel is operator.call and not (
             self.moves or self.idle or self.local_arguments or self.shapes_vary
         )
-        if any(tensor.dtype.is_complex for tensor in call.tensors):
+        if any(tensor.dtype.is_complex for tensor in self.tensors):
             self.kernel = heeding_lazy_flags(self.kernel)
-        # Once it is known: the layout of the only result, if there is no more to do than wrap it.
-        self.result: Layout | None = None
-
-    def _run_on_meta(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        operands = iter(self.tensors)
-
-        def to_meta(_: Tensor) -> Tensor:
-            tensor = next(operands)
-            storage = torch.empty(1 << 56, dtype=tensor.dtype, device="meta")
-            return storage.as_strided(tensor.shape, tensor.layout.stride, tensor.layout.start)
-
-        args, kwargs = map_tensors(to_meta, args, kwargs)
-        if "device" in kwargs:
-            kwargs.update(device="meta", pin_memory=None)
-        if self.operator.name == "view" and "size" in self.operator.positions:
-            return args[0].reshape(args[1])
-        return self.operator.op(*args, **kwargs)
 
     def _layouts(self, result: Any, is_global: bool) -> list[Layout | None]:
         layouts: list[Layout | None] = []
@@ -160,31 +168,17 @@ class Plan:
         return layouts
 
     def run(self, args: Sequence[Any], kwargs: dict, shards: list, shard_kwargs: dict) -> Any:
-        layout, is_view = self.result, self.operator.is_view
+        is_view = self.operator.is_view
         mirror = args[0]._mirror if is_view else None
-        if layout is not None:
-            local = self.kernel(*shards, **shard_kwargs)
-            if is_view:
-                return wrap_view(local, layout, mirror)
-            return wrap(
-                local.contiguous() if layout.order is None else arranged(local, layout), layout
-            )
-        if self.moves or self.written:
-            tensors = tensors_in(args, kwargs)
-            moved = self._move(tensors)
         if self.moves:
+            moved = self._move(tensors_in(args, kwargs))
             remaining = iter(moved)
             shards, shard_kwargs = map_tensors(lambda _: next(remaining), args, kwargs)
-            if self.operator.is_view and 0 in self.moves:
-                mirror = Mirror(
-                    local_of(args[0]), self.sources[0], mirror, moved[0], self.targets[0]
-                )
-        for name, value in self.local_arguments.items():
-            position = self.operator.positions[name]
-            if position < len(shards):
-                shards[position] = value
-            else:
-                shard_kwargs[name] = value
+            if is_view and 0 in self.moves:
+                source = local_of(args[0]), self.sources[0]
+                mirror = Mirror(*source, mirror, moved[0], self.targets[0])
+        for position, value in self.local_arguments:
+            shards[position] = value
         if self.idle:
             result = self._fill_in(
                 kwargs.get("device") or tensors_in(shards, shard_kwargs)[0].device
@@ -194,6 +188,7 @@ class Plan:
         else:
             result = self.kernel(*shards, **shard_kwargs)
         if self.written:
+            tensors = tensors_in(args, kwargs)
             for index in self.written:
                 if index in self.moves:
                     local = local_of(tensors[index])
@@ -201,7 +196,15 @@ class Plan:
             after_write([tensors[index] for index in self.written])
             if self.operator.in_place:
                 return args[0] if self.operator.outputs else None
-        return self._wrap(result, mirror)
+        if self.shapes_vary:
+            [result], _ = map_tensors(lambda t: self._wrap_whole(t, mirror), [result], {})
+            return result
+        if self.layouts is None:
+            self.layouts = self._layouts(result, is_global=False)
+        if not isinstance(result, (list, tuple)):
+            return self._wrap(result, self.layouts[0], mirror)
+        pairs = zip(result, self.layouts, strict=True)
+        return type(result)([self._wrap(local, layout, mirror) for local, layout in pairs])
 
     def _move(self, tensors: list[Tensor]) -> list[Tensor]:
         moved = [local_of(tensor) for tensor in tensors]
@@ -233,22 +236,6 @@ class Plan:
         ]
         return type(self.sketch)(outputs) if isinstance(self.sketch, (list, tuple)) else outputs[0]
 
-    def _wrap(self, result: Any, mirror: Mirror | None) -> Any:
-        if self.shapes_vary:
-            [result], _ = map_tensors(lambda t: self._wrap_whole(t, mirror), [result], {})
-            return result
-        if self.layouts is None:
-            self.layouts = self._layouts(result, is_global=False)
-        if isinstance(result, Tensor):
-            usual = self.operator.is_view or (self.layouts[0] and self.layouts[0].is_dense)
-            if self.is_direct and usual and self.operator.name != "view" and not self.written:
-                self.result = self.layouts[0]
-            return self._wrap_one(result, self.layouts[0], mirror)
-        if not isinstance(result, (list, tuple)):
-            return result
-        pairs = zip(result, self.layouts, strict=True)
-        return type(result)([self._wrap_one(local, layout, mirror) for local, layout in pairs])
-
     def _wrap_whole(self, local: Tensor, mirror: Mirror | None) -> Tensor:
         if local.layout is not torch.strided:
             raise NotImplementedError(
@@ -257,11 +244,13 @@ class Plan:
             )
         start = int(local.storage_offset()) if self.operator.is_view else 0
         layout = self.grid.layout(self.grid.replicated, local.shape, local.stride(), start)
-        return self._wrap_one(local, layout, mirror)
+        return self._wrap(local, layout, mirror)
 
-    def _wrap_one(self, local: Any, layout: Layout | None, mirror: Mirror | None) -> Any:
+    def _wrap(self, local: Any, layout: Layout | None, mirror: Mirror | None) -> Any:
         if layout is None or local is None:
             return local
-        if not self.operator.is_view and self.grid.axes and layout.is_dense:
+        if self.arranges and layout.is_dense:
             local = arranged(local, layout)
+            if not local.is_complex():
+                return wrap(local, layout)
         return wrap_view(local, layout, mirror)

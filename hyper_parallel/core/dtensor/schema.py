@@ -62,7 +62,11 @@ def map_tensors(function: Callable[[Tensor], Any], args: Any, kwargs: dict) -> t
 
 def tensors_in(args: Any, kwargs: dict) -> list[Tensor]:
     found: list[Tensor] = []
-    map_tensors(found.append, args, kwargs)
+    for value in (*args, *kwargs.values()):
+        if type(value) in (list, tuple):
+            found += tensors_in(value, {})
+        elif isinstance(value, Tensor):
+            found.append(value)
     return found
 
 

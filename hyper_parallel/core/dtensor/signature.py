@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .layout import Layout
+from .layout import Layout, dense_stride
 from .placements import AVG, REPLICATE, SUM, Partial, Placement, Shard
 
 
@@ -23,6 +23,11 @@ class Operand:
         self.layout, self.dtype = layout, dtype
         self.shape, self.ndim = layout.shape, layout.ndim
         self.mesh, self.placements = layout.mesh, layout.placements
+
+    @property
+    def is_channels_last(self) -> bool:
+        usual = dense_stride(self.shape, (0, *range(2, self.ndim), 1)) if self.ndim > 3 else None
+        return self.layout.order is not None and self.layout.stride == usual
 
     def wrap_dim(self, dim: int) -> int:
         bound = max(self.ndim, 1)

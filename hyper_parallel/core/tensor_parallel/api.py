@@ -57,6 +57,8 @@ def parallelize_module(
             style.check(child, path)
             work[child, type(style)] = style
     region = Region.of(mesh)
+    # Whether an earlier model's region is still alive can differ between ranks.
+    region.uneven_dims.clear()
     for (child, _), style in work.items():
         style._apply(child, mesh)
     # A weight tied to a module outside the plan stays tied.

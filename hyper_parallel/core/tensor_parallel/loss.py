@@ -9,50 +9,69 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hyper_parallel.core.dtensor import DTensor, Shard, functions, implicit_replication
+from hyper_parallel.core.dtensor import DTensor, Placement, Shard, functions, implicit_replication
 from hyper_parallel.core.dtensor.dtensor import cross
-from hyper_parallel.core.dtensor.layout import Layout
-from hyper_parallel.core.dtensor.placements import REPLICATE, SUM, without_partial
+from hyper_parallel.core.dtensor.layout import Layout, gradient_layout
+from hyper_parallel.core.dtensor.placements import MAX, REPLICATE, SUM
+from hyper_parallel.core.dtensor.route import move
 from hyper_parallel.core.dtensor.rules.indexing import look_up
+from hyper_parallel.core.dtensor.rules.statistics import widened
 
 
-def _reduced(tensor: Any) -> Any:
-    return tensor.redistribute(placements=without_partial(tensor.placements))
+@functools.lru_cache(maxsize=256)
+def _per_sample(layout: Layout, dim: int, classes: Placement, *extra: int) -> Layout:
+    """The layout without the class dim, whose axes become `classes`, and with `extra` dims."""
+
+    def placed(p: Placement) -> Placement:
+        if not isinstance(p, Shard):
+            return p
+        return classes if p.dim == dim else type(p)(p.dim - (p.dim > dim))
+
+    shape = (*layout.shape[:dim], *layout.shape[dim + 1 :], *extra)
+    return layout.grid.layout(tuple(map(placed, layout.placements)), shape)
 
 
-def _shifted(scores: Tensor, dim: int) -> Any:
-    wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    return wide - _reduced(wide.detach().amax(dim, keepdim=True))
+def _add_up(local: Tensor, terms: Layout, gradient: Layout | None = None) -> Tensor:
+    return cross(local, terms, gradient_layout(terms), None, gradient, to_plain=True)
+
+
+def _local(scores: DTensor) -> tuple[Tensor, Layout]:
+    """This rank's scores, in float32 or wider."""
+    layout = gradient_layout(scores._layout)
+    local = cross(scores, scores._layout, layout, to_plain=True)
+    return widened(local), layout
+
+
+def _shifted(local: Tensor, layout: Layout, dim: int) -> Tensor:
+    """The scores less each sample's greatest, so that their exponentials do not overflow."""
+    terms = _per_sample(layout, dim, MAX)
+    if local.shape[dim]:
+        peaks = local.detach().amax(dim)
+    else:
+        peaks = local.new_full(terms.local_shape, -torch.inf)
+    return local - move(peaks, terms, gradient_layout(terms)).unsqueeze(dim)
 
 
 def _shards_dim(scores: Any, dim: Any) -> bool:
     if not isinstance(scores, DTensor) or not isinstance(dim, int) or not scores.numel():
         return False
-    return -scores.ndim <= dim < scores.ndim and dim % scores.ndim in scores._layout.cuts
+    layout = scores._layout
+    return (
+        bool(layout.grid.axes)
+        and -layout.ndim <= dim < layout.ndim
+        and dim % layout.ndim in layout.cuts
+    )
 
 
 def _log_softmax(input: Any, dim: Any = None, dtype: Any = None, **_: Any) -> Tensor | None:
     if not _shards_dim(input, dim):
         return None
-    shifted = _shifted(input.to(dtype or input.dtype), dim)
-    return (shifted - _reduced(shifted.exp().sum(dim, keepdim=True)).log()).to(dtype or input.dtype)
-
-
-def _per_sample(layout: Layout, dim: int, classes: Any) -> Layout:
-    """The layout without the class dim, whose axes become `classes`."""
-    placements = [
-        REPLICATE
-        if not isinstance(p, Shard)
-        else classes
-        if p.dim == dim
-        else type(p)(p.dim - (p.dim > dim))
-        for p in layout.placements
-    ]
-    return layout.grid.layout(tuple(placements), (*layout.shape[:dim], *layout.shape[dim + 1 :]))
-
-
-def _joined(tensor: Tensor, like: Layout) -> Any:
-    return tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, like.mesh)
+    input, dim = input.to(dtype or input.dtype), dim % input.ndim
+    local, layout = _local(input)
+    shifted, terms = _shifted(local, layout, dim), _per_sample(layout, dim, SUM)
+    total = _add_up(shifted.exp().sum(dim), terms, gradient=terms)
+    result = shifted - total.log().unsqueeze(dim)
+    return cross(result.to(input.dtype).contiguous(), layout, layout)
 
 
 def _loss(
@@ -70,48 +89,66 @@ def _loss(
     usual = (size_average, reduce) == (None, None) and reduction in ("none", "mean", "sum")
     if not (usual and _shards_dim(input, dim)) or target.is_floating_point():
         return None
-    scores = _shifted(_reduced(input), dim) if normalise else _reduced(input)
-    layout, local = scores._layout, scores.to_local()
-    samples, terms = _per_sample(layout, dim, REPLICATE), _per_sample(layout, dim, SUM)
+    local, layout = _local(input)
+    samples = _per_sample(layout, dim, REPLICATE)
     if target.shape != samples.shape:
         raise ValueError(
             f"scores of shape {list(layout.shape)} need a target of shape {list(samples.shape)}, "
             f"not {list(target.shape)}"
         )
-    target = _joined(target, layout).redistribute(layout.mesh, samples.placements)
+    if isinstance(target, DTensor):
+        target = target.redistribute(layout.mesh, samples.placements).to_local()
+    else:
+        target = samples.cut(target)
+    if weight is None:
+        weight = local.new_ones(layout.shape[dim])
+    weight = (weight.full_tensor() if isinstance(weight, DTensor) else weight).detach()
+    if weight.shape != (layout.shape[dim],):
+        raise ValueError(
+            f"{layout.shape[dim]} classes need as many weights, not {list(weight.shape)}"
+        )
     ignored = target == ignore_index
-    target = target.masked_fill(ignored, 0)
-    indices = target.to_local().unsqueeze(dim)
-    weight = local.new_ones(layout.shape[dim]) if weight is None else weight
-    weight = _joined(weight, layout).full_tensor()
+    target = target.long().masked_fill(ignored, 0)
+    if normalise:
+        local = _shifted(local, layout, dim)
 
     # Everything that is summed over the classes travels in one all-reduce.
-    picked = look_up(
-        local, layout, dim, indices, lambda x, at: x.gather(dim, at), lambda mask: mask
-    )
+    indices = target.unsqueeze(dim)
+    picked = look_up(local, layout, dim, indices, lambda x, at: x.gather(dim, at), lambda m: m)
     sums = [picked.squeeze(dim)]
     if normalise:
         sums.append(local.exp().sum(dim))
     if label_smoothing:
         own = weight.narrow(0, layout.offset[dim], layout.local_shape[dim])
         sums.append((local.movedim(dim, -1) * own).sum(-1))
-    picked, *rest = _reduced(torch.stack([cross(term, terms, terms) for term in sums])).unbind()
+    terms = _per_sample(layout, dim, SUM, len(sums))
+    picked, *rest = _add_up(torch.stack(sums, -1), terms).unbind(-1)
 
     log_total = rest[0].log() if normalise else 0
-    weights = cross(weight[target.to_local()], samples, samples).masked_fill(ignored, 0)
+    weights = weight[target].masked_fill(ignored, 0)
     losses = (log_total - picked) * weights
     if label_smoothing:
         spread = (log_total * weight.sum() - rest[1]) / layout.shape[dim]
         losses = (1 - label_smoothing) * losses + label_smoothing * spread
-    losses = losses.masked_fill(ignored, 0)
-    if reduction == "mean":
-        total, count = _reduced(
-            torch.stack([losses.sum(), weights.sum().to(losses.dtype)])
-        ).unbind()
-        losses = total / count
-    elif reduction == "sum":
-        losses = losses.sum()
-    return losses if torch.is_autocast_enabled(input.device.type) else losses.to(input.dtype)
+    dtype = losses.dtype if torch.is_autocast_enabled(input.device.type) else input.dtype
+    losses, layout = _reduce(losses.masked_fill(ignored, 0), weights, samples, reduction)
+    return cross(losses.to(dtype), layout, layout)
+
+
+def _reduce(
+    losses: Tensor, weights: Tensor, samples: Layout, reduction: str
+) -> tuple[Tensor, Layout]:
+    """This rank's part of the result, and how the parts lie."""
+    if reduction == "none":
+        return losses.contiguous(), samples
+    grid = samples.grid
+    terms = tuple(SUM if p.is_shard() else p for p in samples.placements)
+    if reduction == "sum":
+        return losses.sum(), grid.layout(terms, ())
+    total, count = losses.sum(), weights.sum(dtype=losses.dtype)
+    if samples.cuts:
+        total, count = _add_up(torch.stack([total, count]), grid.layout(terms, (2,)))
+    return total / count, grid.layout(grid.replicated, ())
 
 
 def _handler(sharded: Callable[..., Tensor | None]) -> functions.Handler:

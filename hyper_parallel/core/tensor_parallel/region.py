@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hyper_parallel.core._torch import root_mesh
-from hyper_parallel.core.dtensor import DTensor, Placement, Shard, distribute_tensor
+from hyper_parallel.core.dtensor import DTensor, Placement, distribute_tensor
 from hyper_parallel.core.dtensor.dtensor import cross
 from hyper_parallel.core.dtensor.joining import infer_shape
 from hyper_parallel.core.dtensor.layout import Grid, Layout, grid_of
@@ -38,7 +38,7 @@ class Region:
         # From each original parameter to its replacement, so that tied weights stay tied.
         self.sharded = WeakIdKeyDictionary()
         # The dims of which uneven shards have left as plain tensors, and so may come back.
-        self._uneven_dims: set[int] = set()
+        self.uneven_dims: set[int] = set()
         self._gathered: _Gathered | None = None
 
     @staticmethod
@@ -82,7 +82,7 @@ class Region:
             if features is not None and dim == layout.ndim - 1:
                 shape = (*tensor.shape[:-1], features)
             else:
-                check = None if dim in self._uneven_dims else False
+                check = None if dim in self.uneven_dims else False
                 shape = infer_shape(tensor, self.grid, layout.placements, check)
             layout = layout_of(self.grid, placement, shape)
             if layout.local_shape != tensor.shape:
@@ -97,15 +97,13 @@ class Region:
         target = layout_of(self.grid, placement, source.shape)
         if source.placements == target.placements:
             target = source
-        if to_plain and isinstance(placement, Shard):
-            [dim] = target.cuts
-            if target.shape[dim] % self.grid.sizes[0]:
-                self._uneven_dims.add(dim)
+        if to_plain and not target.is_even:
+            self.uneven_dims.update(target.cuts)
         if source is target and to_plain != isinstance(tensor, DTensor):
             return tensor
         return cross(tensor, source, target, to_plain=to_plain)
 
-    def gather(self, tensor: Tensor, placement: Placement, reader: nn.Module) -> Tensor:
+    def gather(self, tensor: Tensor, placement: Placement, reader: nn.Linear) -> Tensor:
         """The whole input of a column-wise layer, whose gradient each rank has a term of.
 
         Layers that read one input in turn (gate and up; query, key and value) share the result,
@@ -127,7 +125,7 @@ class Region:
         ):
             last.readers.add(id(reader))
             return last.whole
-        source = self.layout(tensor, placement)
+        source = self.layout(tensor, placement, reader.in_features)
         terms = layout_of(self.grid, SUM, source.shape)
         # More terms may reach a replicated DTensor, so their sum is left to whatever made it.
         wanted = terms if source.is_replicated and isinstance(tensor, DTensor) else None

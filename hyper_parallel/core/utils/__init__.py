@@ -1,8 +1,7 @@
-"""Shard shapes, gradient clipping and differentiable collectives."""
+"""Shard shapes, gradient clipping and differentiable collectives. See docs/utils.md."""
 
 from hyper_parallel._lazy import lazy_exports
 
-# Lazy, because DTensor needs `shape_utils` and `clip_grad` needs DTensor.
 __getattr__, __all__ = lazy_exports(
     __name__,
     {

@@ -19,6 +19,7 @@ from hyper_parallel.core import _torch
 from hyper_parallel.core.dtensor.dtensor import DTensor, local_of
 from hyper_parallel.core.dtensor.layout import Layout
 from hyper_parallel.core.dtensor.placements import AVG, SUM, Shard, without_partial
+from hyper_parallel.core.dtensor.plan import after_write
 from hyper_parallel.core.utils.gathered import gradient_holder
 
 Ranks = tuple[int, ...]
@@ -71,9 +72,10 @@ def clip_grad_norm_(
         )
     if max_norm != math.inf:
         scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-        grads = [local_of(grad) for param in params if (grad := param.grad) is not None]
-        for batch in _batches(grads, foreach is not False):
+        grads = [grad for param in params if (grad := param.grad) is not None]
+        for batch in _batches(list(map(local_of, grads)), foreach is not False):
             _torch.foreach_mul_(batch, scale.to(batch[0].device))
+        after_write(grads)
     return total
 
 

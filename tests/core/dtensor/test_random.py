@@ -28,6 +28,8 @@ DRAWS = [
     lambda x: x.bernoulli_(x.sigmoid()),
     lambda x: torch.normal(x, 2.0),
     lambda x: functional.dropout(x, 0.3),
+    lambda x: functional.dropout(torch.einsum("ij,ik->kj", x, x), 0.3),
+    lambda x: functional.dropout(x.t().flip(0).sort().values, 0.3),
     lambda x: torch.native_dropout(x, 0.3, True)[0],
     lambda x: functional.dropout1d(x[None], 0.5),
     lambda x: functional.scaled_dot_product_attention(*[x[..., None]] * 3, dropout_p=0.5),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 from hyper_parallel.core.dtensor import (
     DeviceMesh,
@@ -125,6 +126,7 @@ def test_from_local_with_uneven_shards(world):
     mesh, whole = world.mesh(x=4), values(world, 6, 2)
     local = whole[2 * world.rank : 2 * world.rank + 2]
     assert_whole(DTensor.from_local(local, mesh, [S0]), whole)
+    assert DTensor.from_local(local.to("meta"), mesh, [S0]).shape == (6, 2)
     with CommMode() as comm:
         assert DTensor.from_local(local, mesh, [S0], shape=(6, 2), stride=(2, 1)).shape == (6, 2)
         assert DTensor.from_local(whole, mesh, [S1], run_check=False).shape == (6, 8)
@@ -178,3 +180,37 @@ def test_sub_meshes_hold_their_own_tensors(world):
     assert_whole(x @ distribute_tensor(whole, mesh["tp"], [S1]).t(), whole @ whole.t())
     partial, total = terms(world, world.mesh(x=4), 3)
     assert partial.tolist() == pytest.approx(total.tolist())
+
+
+@pytest.mark.ranks(2)
+def test_a_partial_travels_as_the_dtype_asked_for(world):
+    mesh, whole = world.mesh(x=2), values(world, 4, 4)
+    partial, total = terms(world, mesh, 4)
+    with CommMode() as comm:
+        half = partial.redistribute(mesh, [S0], forward_dtype=torch.bfloat16)
+    assert [(r.kind, r.dtype) for r in comm.records] == [("reduce_scatter", torch.bfloat16)]
+    assert_whole(half, total.bfloat16())
+    x = place(whole.clone().requires_grad_(), mesh, R)
+    with comm:
+        same = x.redistribute(mesh, [R], backward_dtype=torch.bfloat16)
+        (place(whole, mesh, S0) @ same).sum().backward()
+    assert [(r.kind, r.dtype) for r in comm.records] == [("all_reduce", torch.bfloat16)]
+    assert x.grad.placements == (R,)
+    assert_whole(x.grad, whole.sum(0)[:, None].expand(4, 4))
+
+
+@pytest.mark.ranks(2)
+def test_forward_mode_derivative(world):
+    whole, tangents = values(world, 3, 4), []
+    for x in (place(whole, world.mesh(x=2), S0), whole):
+        with forward_ad.dual_level():
+            y = forward_ad.make_dual(x, x.cos()).sin()
+            y = y.full_tensor() if isinstance(y, DTensor) else y
+            tangents.append(forward_ad.unpack_dual(y).tangent)
+    torch.testing.assert_close(*tangents)
+
+
+@pytest.mark.ranks(2)
+def test_a_tensor_gives_back_the_mesh_it_was_made_with(world):
+    for mesh in (world.mesh(x=2), world.mesh(x=2)):
+        assert (place(values(world, 3), mesh, S0) * 2).device_mesh is mesh

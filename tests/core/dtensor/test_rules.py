@@ -46,7 +46,7 @@ CASES = {
     "aminmax": (lambda a: a * torch.sub(*a.detach().aminmax(dim=0)), M),
     "logical": (lambda a: a * (a > 1).any(0) * (a > -1.5).all(1, keepdim=True), M),
     "norms": (lambda a: sum(a.norm(p, 0).norm(p) for p in (1, 2, 3, -1, torch.inf)), M),
-    "statistics": (lambda a, b: a.var(0) + a.logsumexp(0) + a.dist(b), M, V),
+    "statistics": (lambda a, b: a.var(0) + a.logsumexp(0) + a.dist(b) + a.median(0)[0], M, V),
     "scans": (lambda a: a.softmax(0) + a.log_softmax(1) + a.cumsum(0), M),
     "sorting": (lambda a: a.sort(0).values.topk(2).values, M),
     "reordering": (lambda a: a.flip(0).roll(1, 1).roll(2).renorm(2, 0, 1), M),
@@ -253,6 +253,24 @@ def test_the_checker_finds_a_wrong_rule(world, output, given):
     with pytest.raises(AssertionError, match="wrong for inputs placed as") as error:
         check_sharding(row_peaks, values(world, 4, 3), 2.0, device_mesh=world.mesh(x=3))
     assert str(given) in str(error.value)
+
+
+@torch.library.custom_op("hyper_parallel_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat_interleave(2, -1)
+
+
+doubled.register_fake(lambda x: x.repeat_interleave(2, -1))
+register_sharding(torch.ops.hyper_parallel_tests.doubled)(lambda x: [([Shard(-1)], [Shard(-1)])])
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("length", "placement"), [(6, Shard(1)), (4, Replicate())], ids=str)
+def test_a_rule_is_used_only_where_its_shards_line_up(world, length, placement):
+    whole = values(world, 2, length)
+    result = doubled(place(whole, world.mesh(x=3), Shard(1)))
+    assert result.placements == (placement,)
+    assert_whole(result, doubled(whole))
 
 
 @pytest.mark.ranks(1)

@@ -125,3 +125,53 @@ def test_a_kernel_that_conjugates_lazily(world):
     whole = torch.view_as_complex(values(world, 2, 3, 2, 2))
     for placement in (S0, S1):
         assert_whole(place(whole, world.mesh(x=4), placement).pinverse(), whole.pinverse())
+
+
+@pytest.mark.parametrize("rows", [9, 12])
+def test_statistics_over_a_sharded_dim_do_not_gather_it(world, rows):
+    mesh, whole = world.mesh(a=2, b=2), values(world, rows, 3)
+    whole[:, 0], whole[2, 1], whole[-1, 1] = -torch.inf, 9, 9
+    whole[4:6, 2] = torch.nan
+    for function in (
+        lambda x: x.argmax(0),
+        lambda x: torch.stack(x.min(0, keepdim=True)),
+        lambda x: x.topk(2, 0).values,
+        lambda x: x.logsumexp(0),
+        lambda x: torch.stack(torch.std_mean(x[:, 1:] + 1000, 0)),
+    ):
+        with CommMode() as comm:
+            result = function(place(whole, mesh, S0, S0))
+        assert_whole(result, function(whole))
+        assert not any(r.kind == "all_gather" and r.dtype is whole.dtype for r in comm.records)
+
+
+def test_second_derivative_of_an_embedding_with_empty_shards(world):
+    mesh, tokens = world.mesh(a=2, b=2), torch.tensor([[2, 0, 2]], device=world.device)
+
+    def slope(table, tokens):
+        rows = functional.embedding(tokens, table)
+        return torch.autograd.grad(rows.sin().sum(), table, create_graph=True)[0]
+
+    assert_like_plain(slope, mesh, (values(world, 3, 1), S0, S1), (tokens, R, R))
+    assert_like_plain(slope, mesh, (values(world, 3, 2), S0, R), (tokens, R, S0))
+
+
+def test_a_partial_gradient_stays_so_when_autograd_copies_it(world):
+    mesh, whole = world.mesh(x=4), values(world, 4, 4)
+    weight, kept = place(whole.clone().requires_grad_(), mesh, R), []
+    weight.register_hook(kept.append)
+    with CommMode() as comm:
+        (place(whole, mesh, S0) * weight[0]).sum().backward()
+    comm.assert_counts()
+    assert_whole(weight.grad[0], whole.sum(0))
+
+
+def test_channels_last_is_kept(world):
+    whole = values(world, 5, 2, 3, 3).contiguous(memory_format=torch.channels_last)
+    x = place(whole, world.mesh(x=4), S0).contiguous(memory_format=torch.channels_last)
+    ours, theirs = (
+        functional.max_pool2d(functional.pad(torch.cat([t, t], 1), (1, 0)), 2, 1)
+        for t in (x, whole)
+    )
+    assert ours.stride() == theirs.stride()
+    assert_whole(ours, theirs)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hyper_parallel.core.dtensor import Partial, Replicate, Shard
+from hyper_parallel.core.utils import clip_grad_norm_
 from tests.core.dtensor.helpers import assert_like_plain, assert_whole, place, terms, values
 
 pytestmark = pytest.mark.ranks(3)
@@ -166,3 +167,53 @@ def test_a_second_call_does_what_the_first_did(world):
             copy = x.clone()
             assert (torch.nn.functional.relu(copy, inplace) is copy) == inplace
             assert_whole(copy, whole.relu() if inplace else whole)
+
+
+def test_gradient_of_a_foreach_write_through_a_view(world):
+    def scale_row(x, y):
+        x = x * 2
+        torch._foreach_mul_([x[1]], [y])
+        return x.sin()
+
+    for placement in (R, S0):
+        assert_like_plain(
+            scale_row, world.mesh(x=3), (values(world, 5, 4), placement), (values(world, 4), R)
+        )
+
+
+def test_one_call_writes_two_gathered_views(world):
+    mesh, whole = world.mesh(x=3), values(world, 4, 3)
+    leaves = [[part.clone().requires_grad_() for part in whole.chunk(2)]]
+    leaves.append([place(leaf, mesh, R) for leaf in leaves[0]])
+    # The gradients of `cat` are slices of a sharded tensor.
+    for parts, weights in zip(leaves, (whole, place(whole, mesh, S0)), strict=True):
+        (torch.cat(parts) * weights).sum().backward()
+        clip_grad_norm_(parts, 0.1)
+        parts[0].grad.add_(1)
+    for theirs, ours in zip(*leaves, strict=True):
+        assert_whole(ours.grad, theirs.grad)
+
+
+def test_what_shares_memory_with_a_dtensor(world):
+    mesh, whole = world.mesh(x=3, one=1), values(world, 3, 3)
+    x = place(whole, mesh, R, S0)
+    x.full_tensor().zero_()
+    x.redistribute(mesh, [R, R]).zero_()
+    x.to_local().requires_grad_()
+    assert not x.to_local().requires_grad
+    x.to_local().neg_()
+    x.redistribute(mesh, x.placements).mul_(2)
+    assert_whole(x, whole * -2)
+    assert x.share_memory_().is_shared()
+
+
+def test_autograd_follows_or_refuses_a_write_to_shared_memory(world):
+    mesh, whole = world.mesh(x=3), values(world, 3, 3)
+    x = place(whole.clone().requires_grad_(), mesh, S0)
+    y = x * 1
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        y.to_local().mul_(2)
+    y = x * 1
+    y.redistribute(mesh, [S0]).mul_(2)
+    y.sin().sum().backward()
+    assert_whole(x.grad, 2 * (2 * whole).cos())

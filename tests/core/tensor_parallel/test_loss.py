@@ -53,7 +53,7 @@ def test_the_classes_are_never_gathered(world):
         loss = functional.cross_entropy(scores, target)
         loss.backward()
     comm.assert_counts(all_reduce=2)
-    comm.assert_bytes(all_reduce=4 * 5 * 4)
+    comm.assert_bytes(all_reduce=3 * 5 * 4)
     assert scores.grad.placements == (Shard(1),)
     torch.testing.assert_close(
         loss.full_tensor(), functional.cross_entropy(scores.full_tensor(), target)

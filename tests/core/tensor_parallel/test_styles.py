@@ -205,3 +205,23 @@ def test_misuse(world):
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+@pytest.mark.ranks(3)
+def test_uneven_input_features_of_a_column_wise_layer(world):
+    reference, whole = nn.Linear(5, 4), values(world, 2, 5)
+    style = ColwiseParallel(input_layouts=Shard(-1), output_layouts=R)
+    model = parallel_copy(world, reference, style)
+    torch.testing.assert_close(model(whole.chunk(3, -1)[world.rank]), reference(whole))
+
+
+@pytest.mark.ranks(2)
+def test_an_earlier_models_uneven_sequence_costs_a_later_one_nothing(world):
+    mesh, x = world.mesh(tp=2), values(world, 1, 3, 4)
+    cut = RowwiseParallel(input_layouts=R, output_layouts=SEQUENCE)
+    earlier = parallelize_module(nn.Linear(4, 4).to(world.device), mesh, cut)
+    earlier(x)
+    later = parallelize_module(nn.LayerNorm(4).to(world.device), mesh, SequenceParallel())
+    with CommMode() as comm:
+        later(x)
+    comm.assert_counts()

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..placements import without_partial
 from ..signature import Call, Signature, rule
+from .statistics import reduced, widened
 
 
 def _by_channel(values: Tensor | None, like: Tensor, otherwise: float = 1) -> Any:
@@ -16,13 +16,12 @@ def _by_channel(values: Tensor | None, like: Tensor, otherwise: float = 1) -> An
 
 def _channel_sums(*terms: Tensor) -> tuple[Tensor, ...]:
     """Several sums over all but the channels, in one all-reduce per axis."""
-    sums: Any = torch.stack([term.sum([0, *range(2, term.ndim)]) for term in terms])
-    return sums.redistribute(placements=without_partial(sums.placements)).unbind()
+    return reduced(torch.stack([term.sum([0, *range(2, term.ndim)]) for term in terms])).unbind()
 
 
 def _forward(x: Tensor, weight: Any, bias: Any, *state: Any) -> tuple[Tensor, Tensor, Tensor]:
     running_mean, running_variance, training, momentum, eps = state
-    wide, count = x.to(torch.promote_types(x.dtype, torch.float32)), x.numel() // x.shape[1]
+    wide, count = widened(x), x.numel() // x.shape[1]
     mean = _channel_sums(wide)[0] / count if training else running_mean
     centred = wide - _by_channel(mean, x)
     variance = _channel_sums(centred * centred)[0] / count if training else running_variance
@@ -32,6 +31,7 @@ def _forward(x: Tensor, weight: Any, bias: Any, *state: Any) -> tuple[Tensor, Te
     scale = (variance + eps).rsqrt()
     output = centred * _by_channel(scale if weight is None else scale * weight, x)
     output = (output + _by_channel(bias, x, 0)).to(x.dtype)
+    output = output if x.ndim > 3 else output.contiguous()
     if not training and x.device.type == "cpu":
         return output, mean.new_empty(0), mean.new_empty(0)
     return output, mean.clone(), scale

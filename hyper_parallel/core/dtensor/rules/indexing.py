@@ -35,17 +35,18 @@ def look_up(
 def embedding(call: Call) -> Signature | None:
     def kernel(op: Callable, chosen: Chosen) -> Callable:
         layout = chosen.inputs[call.weight]
-        if 0 not in layout.cuts:
+        is_empty = 0 in (*layout.local_shape[1:], *chosen.inputs[call.indices].local_shape)
+        if 0 not in layout.cuts and not is_empty:
             return op
         padding = call.padding_idx - layout.offset[0]
         padding = padding if call.padding_idx >= 0 and 0 <= padding < layout.local_shape[0] else -1
+
+        def read(table: Tensor, indices: Tensor) -> Tensor:
+            # The operator's second derivative fails on an empty result.
+            return table[indices] if is_empty else op(table, indices, padding)
+
         return lambda weight, indices, *_: look_up(
-            weight,
-            layout,
-            0,
-            indices,
-            lambda *pair: op(*pair, padding),
-            lambda mask: mask[..., None],
+            weight, layout, 0, indices, read, lambda mask: mask[..., None]
         )
 
     if call.weight.ndim != 2:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..placements import SUM, without_partial
+from ..placements import REPLICATE, SUM
+from ..route import move
 from ..signature import Call, Chosen, Signature, labelled, rule
 from .pointwise import elementwise
-from .reduction import share_of
+from .reduction import weighed
 
 NONE, MEAN, TOTAL = range(3)
 
@@ -25,7 +26,7 @@ def _elementwise_loss(call: Call) -> Signature | None:
 
     def kernel(op: Callable, chosen: Chosen) -> Callable:
         dims = range(call.self.ndim) if call.reduction == MEAN else ()
-        return share_of(chosen.inputs[call.self], dims)(op)
+        return weighed(op, chosen.inputs[call.self], dims)
 
     reduces = call.reduction != NONE and not call.name.endswith("backward")
     fields: dict[str, Any] = {"outputs": [[]], "reduce": SUM} if reduces else {}
@@ -39,22 +40,28 @@ def _samples(call: Call) -> tuple[dict[Any, list], list]:
 
 
 @rule("nll_loss_forward nll_loss2d_forward")
-def _nll_loss(call: Call) -> Signature | Callable:
+def _nll_loss(call: Call) -> Signature:
     inputs, target = _samples(call)
     if call.reduction == NONE:
         return labelled(call, inputs, [target, None])
-    signature = labelled(call, inputs, [[], []], reduce=SUM)
-    if call.reduction == TOTAL or not signature.options:
-        return signature
-    op = getattr(torch.ops.aten, call.name)
+    if call.reduction == TOTAL:
+        return labelled(call, inputs, [[], []], reduce=SUM)
 
-    # The divisor leaves out ignored targets, so the shapes do not give it.
-    def mean(scores: Tensor, target: Tensor, weight: Any, _: int, ignored: int) -> tuple:
-        both: Any = torch.stack(op(scores, target, weight, TOTAL, ignored))
-        total, count = both.redistribute(placements=without_partial(both.placements)).unbind()
-        return total / count, count
+    # The divisor leaves out ignored targets, so the shapes do not give it: the ranks add it up.
+    def kernel(op: Callable, chosen: Chosen) -> Callable:
+        layout = chosen.inputs[call.self]
+        placements = tuple(SUM if p.is_shard() else REPLICATE for p in layout.placements)
+        terms = layout.grid.layout(placements, (2,))
+        totals = terms.placed(layout.grid.replicated)
 
-    return mean
+        def mean(scores: Tensor, target: Tensor, weight: Any, _: int, ignored: int) -> tuple:
+            both = torch.stack(op(scores, target, weight, TOTAL, ignored))
+            total, count = move(both, terms, totals).unbind()
+            return total / count, count
+
+        return mean
+
+    return labelled(call, inputs, [None, None], kernel=kernel)
 
 
 @rule("nll_loss_backward nll_loss2d_backward")

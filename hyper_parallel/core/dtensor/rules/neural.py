@@ -14,7 +14,7 @@ def _convolution(call: Call) -> Signature:
     weight, output = [None, made] if call.transposed else [made], ["batch", made]
     inputs: dict = {call.input: ["batch"], call.weight: weight, call.get("bias"): [made]}
     if call.name == "convolution":
-        return labelled(call, inputs, [output], keeps_order=True)
+        return labelled(call, inputs, [output], keeps_order=call.input.is_channels_last)
     inputs[call.grad_output] = output
     signature = labelled(call, inputs, [["batch"], weight, [made]], reduce=SUM)
     if call.bias_sizes:
@@ -43,9 +43,10 @@ for _dims in (1, 2, 3):
 
     @rule(" ".join(f"{name} {name}_backward" for name in _names))
     def _per_channel(call: Call, dims: int = _dims) -> Signature:
+        first = call.tensors[0]
         sized = {"meta": True, "local_arguments": local_size("input_size")}
-        fields = sized if "input_size" in call.arguments else {"keeps_order": True}
-        return _leading(call, call.tensors[0].ndim - dims, **fields)
+        fields = sized if "input_size" in call.arguments else {}
+        return _leading(call, first.ndim - dims, keeps_order=first.is_channels_last, **fields)
 
 
 @rule("""

@@ -54,6 +54,7 @@ def _partial_passes(call: Call) -> dict[str, Any]:
     rrelu_with_noise_backward
 """)
 def elementwise(call: Call, **fields: Any) -> Signature:
+    """It must not look at the values of numbers: its plans are found by their types alone."""
     shape = broadcast_shape(tensor.shape for tensor in call.tensors)
     if any(tensor.layout.is_partial for tensor in call.tensors):
         fields.update(_partial_passes(call))
@@ -103,7 +104,13 @@ def _new_strided(call: Call) -> Signature:
             tensor, shape, **options
         )
 
-    return unread(call, tuple(call.size) == call.self.shape, meta=True, kernel=kernel)
+    same = tuple(call.size) == call.self.shape
+    signature = unread(call, same, meta=True, kernel=kernel)
+    # Autograd copies a gradient into this before it keeps it, which must not reduce a Partial.
+    signature.options[:0] = [
+        Option((p,), (p,)) for p in call.self.placements if same and p.is_partial()
+    ]
+    return signature
 
 
 @rule("log_sigmoid_forward")
@@ -111,7 +118,7 @@ def _log_sigmoid(call: Call) -> Callable:
     # The second output is a scratch buffer whose shape differs by device.
     def compute(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         buffer = x.abs().neg().exp()
-        return x.clamp(max=0) - buffer.log1p(), buffer
+        return (x.clamp(max=0) - buffer.log1p()).contiguous(), buffer
 
     return compute
 
@@ -119,7 +126,3 @@ def _log_sigmoid(call: Call) -> Callable:
 @rule("log_sigmoid_backward")
 def _log_sigmoid_backward(call: Call) -> Callable:
     return lambda grad, x, buffer: grad * x.neg().sigmoid()
-
-
-# Rules that do not look at the values of numbers.
-VALUE_BLIND = {elementwise}

@@ -9,7 +9,6 @@ import torch
 from ..layout import Layout
 from ..placements import MAX, MIN, PRODUCT, SUM, NormPartial, Partial
 from ..signature import Call, Chosen, Option, Signature, broadcast_shape, labelled, rule
-from .pointwise import elementwise
 
 
 def _dims(value: Any) -> list[int]:
@@ -23,7 +22,7 @@ def reduced_dims(call: Call) -> set[int]:
     return set(map(call.self.wrap_dim, _dims(dim))) or set(range(call.self.ndim))
 
 
-def _reduction(
+def reduction(
     call: Call, partial: Partial | None = None, repeats: bool = False, **fields: Any
 ) -> Signature:
     """With `repeats`, an input that already is `partial` stays so."""
@@ -42,53 +41,49 @@ def _linear(call: Call) -> list:
     return [call.tensors] if call.get("dtype") in (None, call.self.dtype) else []
 
 
-def share_of(layout: Layout, dims: Iterable[int]) -> Callable[[Callable], Callable]:
+def weighed(op: Callable, layout: Layout, dims: Iterable[int]) -> Callable:
     """Weigh a mean over this rank's part of `dims` by the size of that part."""
     share = math.prod(layout.local_shape[d] / layout.shape[d] for d in dims if d in layout.cuts)
-    return lambda op: op if share == 1 else lambda *args, **kwargs: op(*args, **kwargs).mul_(share)
+    return op if share == 1 else lambda *args, **kwargs: op(*args, **kwargs).mul_(share)
 
 
 @rule("sum")
 def _sum(call: Call) -> Signature:
-    return _reduction(call, SUM, linear=_linear(call), takes_empty=True)
+    return reduction(call, SUM, linear=_linear(call), takes_empty=True)
 
 
 @rule("nansum count_nonzero")
 def _count(call: Call) -> Signature:
-    return _reduction(call, SUM)
+    return reduction(call, SUM)
 
 
 @rule("mean")
 def _mean(call: Call) -> Signature:
     def kernel(op: Callable, chosen: Chosen) -> Callable:
-        return share_of(chosen.inputs[call.self], reduced_dims(call))(op)
+        return weighed(op, chosen.inputs[call.self], reduced_dims(call))
 
-    return _reduction(call, SUM, linear=_linear(call), kernel=kernel)
+    return reduction(call, SUM, linear=_linear(call), kernel=kernel)
 
 
 @rule("prod")
 def _prod(call: Call) -> Signature:
-    return _reduction(call, None if (call.dtype or call.self.dtype).is_complex else PRODUCT)
+    return reduction(call, None if (call.dtype or call.self.dtype).is_complex else PRODUCT)
 
 
-@rule("amax amin max min")
-def _extreme(call: Call) -> Signature:
-    if "other" in call.arguments:
-        return elementwise(call)
-    if call.outputs > 1:
-        return _reduction(call)
-    return _reduction(call, MAX if call.name.endswith("max") else MIN, repeats=True)
+@rule("amax amin")
+def extreme(call: Call) -> Signature:
+    return reduction(call, MAX if call.name.endswith("max") else MIN, repeats=True)
 
 
 @rule("aminmax")
 def _both_extremes(call: Call) -> Signature:
-    options = _reduction(call, MIN).options
+    options = reduction(call, MIN).options
     return Signature([o._replace(outputs=(MIN, MAX)) if MIN in o.outputs else o for o in options])
 
 
 @rule("any all _is_any_true _is_all_true")
 def _logical(call: Call) -> Signature:
-    return _reduction(call, MAX if "any" in call.name else MIN)
+    return reduction(call, MAX if "any" in call.name else MIN)
 
 
 @rule("linalg_vector_norm norm")
@@ -96,26 +91,31 @@ def _norm(call: Call) -> Signature:
     power = call.get("ord", call.get("p"))
     power = 2 if power is None else power
     if power in (0, 1):
-        return _reduction(call, SUM)
+        return reduction(call, SUM)
     if math.isinf(power):
-        return _reduction(call, MAX if power > 0 else MIN)
-    return _reduction(call, NormPartial(power) if power > 0 else None, repeats=True)
+        return reduction(call, MAX if power > 0 else MIN)
+    return reduction(call, NormPartial(power) if power > 0 else None, repeats=True)
 
 
-@rule("argmax argmin median nanmedian mode kthvalue logsumexp var std var_mean std_mean")
+@rule("median nanmedian mode kthvalue")
 def _over_whole_dims(call: Call) -> Signature:
-    return _reduction(call)
+    return reduction(call)
 
 
 @rule("""
     _softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
-    cumprod cummax cummin logcumsumexp sort topk glu glu_backward _fft_c2c _fft_r2c _fft_c2r
+    cumprod cummax cummin logcumsumexp glu glu_backward _fft_c2c _fft_r2c _fft_c2r
 """)
 def along(call: Call, dims: Any = None, **fields: Any) -> Signature:
     """Inputs and outputs agree on every dim but `dims`."""
     dims = _dims(call.get("dim", -1) if dims is None else dims)
     inputs = {tensor: tensor.labels(*dims) for tensor in call.tensors}
     return labelled(call, inputs, [inputs[call.tensors[0]]], **fields)
+
+
+@rule("sort")
+def _sort(call: Call) -> Signature:
+    return along(call, keeps_order=True)
 
 
 @rule("cumsum")
@@ -126,7 +126,8 @@ def _cumsum(call: Call) -> Signature:
 @rule("flip roll rot90")
 def _reorder(call: Call) -> Signature:
     flattens = call.name == "roll" and not call.dims
-    return along(call, range(call.self.ndim) if flattens else call.dims, selects=call.tensors)
+    dims = range(call.self.ndim) if flattens else call.dims
+    return along(call, dims, selects=call.tensors, keeps_order=call.name != "roll")
 
 
 @rule("renorm")

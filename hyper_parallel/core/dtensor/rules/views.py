@@ -193,7 +193,9 @@ def _cat(call: Call) -> Signature:
     # torch skips one-dimensional empty tensors, whatever the rank of the others.
     joined = [tensor for tensor in call.tensors if tensor.shape != (0,)] or call.tensors
     inputs = {tensor: tensor.labels(call.dim) for tensor in joined}
-    return labelled(call, inputs, [inputs[joined[0]]], selects=call.tensors, takes_empty=True)
+    keeps = all(tensor.is_channels_last for tensor in joined)
+    fields: dict[str, Any] = {"selects": call.tensors, "takes_empty": True, "keeps_order": keeps}
+    return labelled(call, inputs, [inputs[joined[0]]], **fields)
 
 
 @rule("stack")
@@ -222,7 +224,8 @@ def _pad(call: Call) -> Signature:
     ]
     labels = call.self.labels(*padded)
     linear = [] if call.value else [call.tensors]
-    return labelled(call, {call.self: labels}, [labels], linear=linear)
+    keeps = call.self.is_channels_last
+    return labelled(call, {call.self: labels}, [labels], linear=linear, keeps_order=keeps)
 
 
 @rule("as_strided as_strided_copy as_strided_scatter")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dtensor import DTensor, local_of, wrap, wrap_view
+from .dtensor import DTensor, local_of, wrap_view
 from .placements import MAX
 from .plan import after_write
 from .route import move
@@ -86,14 +86,14 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and bool((first == second).all())
 
 
-_SPECIAL: dict[str, Callable] = {
+SPECIAL: dict[str, Callable] = {
     "detach": _detach,
     "alias": _detach,
     "resize": _resize,
     "resize_as": lambda tensor, other, **_: _resize(tensor, other.shape),
     "set": _set,
     "equal": _equal,
-    "is_same_size": lambda first, second: first.shape == second.shape,
+    **dict.fromkeys(("is_same_size", "_has_same_storage_numel"), lambda a, b: a.shape == b.shape),
     "is_pinned": lambda tensor, *_: local_of(tensor).is_pinned(),
     "record_stream": lambda tensor, stream: local_of(tensor).record_stream(stream),
     "_amp_foreach_non_finite_check_and_unscale": _unscale,
@@ -112,66 +112,12 @@ def _refuse_collective(op: Any, *_: Any, **__: Any) -> None:
     raise NotImplementedError(f"{op} takes plain tensors; use redistribute, or pass to_local()")
 
 
-def is_elementwise_on_lists(name: str) -> bool:
-    return name.startswith(("_foreach_", "_fused_ada", "_fused_sgd")) and name not in _SPECIAL
-
-
 def special(operator: Operator) -> Callable | None:
     if "c10d" in operator.op.namespace:
         return functools.partial(_refuse_collective, operator.op)
     if operator.outs:
         return functools.partial(_write_out, operator, operator.functional())
-    if torch.Tag.inplace_view in operator.op.tags and operator.name not in _SPECIAL:
+    if torch.Tag.inplace_view in operator.op.tags and operator.name not in SPECIAL:
         view = getattr(aten, operator.name)
         return lambda tensor, *args: _become(tensor, view(tensor, *args))
-    return _SPECIAL.get(operator.name)
-
-
-def foreach(operator: Operator, one_by_one: Callable, /, *args: Any, **kwargs: Any) -> Any:
-    """One call on the shards for the rows that lie alike, and a plan for each of the rest."""
-    if operator.arguments[len(args) - 1].name == "scalars" and isinstance(args[-1], Tensor):
-        packet = operator.op.overloadpacket
-        return packet.ScalarList(*args[:-1], args[-1].tolist())
-    lists = [arg for arg in args if isinstance(arg, list) and arg]
-    columns = [column for column in lists if isinstance(column[0], Tensor)]
-    alike = list(map(_lie_alike, zip(*columns, strict=True)))
-    batch = [index for index, same in enumerate(alike) if same]
-    others = [index for index, same in enumerate(alike) if not same]
-
-    def whole(value: Any) -> Any:
-        return value.full_tensor() if isinstance(value, DTensor) else value
-
-    def rows(indices: list[int], each: Callable, scalar: Callable) -> list:
-        return [
-            [each(arg[index]) for index in indices]
-            if isinstance(arg, list) and arg
-            else scalar(arg)
-            for arg in args
-        ]
-
-    results: dict[int, Tensor] = {}
-    if batch:
-        shards = rows(batch, local_of, whole)
-        outputs = operator.op(*shards, **{name: whole(value) for name, value in kwargs.items()})
-        written = [args[operator.positions[name]] for name in operator.written]
-        after_write([column[index] for column in written if column for index in batch])
-        for index, output in zip(batch, outputs or (), strict=False):
-            first = columns[0][index]
-            if isinstance(first, DTensor):
-                output = wrap(output.contiguous(), first._layout)
-            results[index] = output
-    for index in others:
-        outputs = one_by_one(rows([index], lambda value: value, lambda value: value), kwargs)
-        results[index] = outputs and outputs[0]
-    return [results[index] for index in sorted(results)] if operator.outputs else None
-
-
-def _lie_alike(row: Sequence[Tensor]) -> bool:
-    first = row[0]
-    if not isinstance(first, DTensor):
-        return not any(isinstance(tensor, DTensor) for tensor in row)
-    layout = first._layout
-    for tensor in row:
-        if tensor._layout is not layout if isinstance(tensor, DTensor) else tensor.ndim:
-            return False
-    return layout.is_plain
+    return SPECIAL.get(operator.name)
