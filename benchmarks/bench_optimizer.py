@@ -106,12 +106,14 @@ def sharded_muon_seconds(world, shapes):
             param.grad = shard(torch.randn(param.shape))
         optimizer = kind(params)
         steps.append(lambda optimizer=optimizer: (optimizer.step(), dist.barrier()))
-    return median_seconds(*steps, rounds=3)
+    share = torch.optim.Muon(make_params(shapes[world.rank :: world.size]))
+    return median_seconds(*steps, share.step, rounds=3)
 
 
-def sharded_muon_row(name, shapes):
-    ours, peer = run_ranks(sharded_muon_seconds, 2, shapes)[0]
-    return Row(f"Muon on 2 ranks, {name}", ours * 1e3, peer * 1e3, "ms", "torch's, on DTensor", 2)
+def sharded_muon_rows(name, shapes):
+    ours, peer, floor = (each * 1e3 for each in run_ranks(sharded_muon_seconds, 2, shapes)[0])
+    yield Row(f"Muon on 2 ranks, {name}", ours, peer, "ms", "torch's, on DTensor", 2)
+    yield Row(f"floor: plain Muon on half of {name}", floor, peer, "ms", "torch's, on DTensor")
 
 
 def accelerator_rows(target, shapes):
@@ -155,11 +157,14 @@ def rows():
     for optimizer, make in ADAMW.items():
         for name, shapes in models.items():
             yield from memory_rows(f"{optimizer}, {name}", make, shapes)
-    yield sharded_muon_row("24 of 32 x 64", [(32, 64)] * 24)
-    yield sharded_muon_row("4 of 192 x 384", [(192, 384)] * 4)
+    for count in (32, 128):
+        yield from memory_rows(f"Muon, {count} of 32 x 64", hp.Muon, [(32, 64)] * count)
+    yield from sharded_muon_rows("24 of 32 x 64", [(32, 64)] * 24)
+    yield from sharded_muon_rows("4 of 192 x 384", [(192, 384)] * 4)
     for optimizer, make in ADAMW.items():
         for name, shapes in models.items():
             yield step_row(f"{optimizer}, {name}", make, shapes)
+        yield step_row(f"{optimizer}, odd transformer", make, transformer(136, 5, 5003))
         yield step_row(f"{optimizer}, 16 of 256 x 256", make, [(256, 256)] * 16)
         for parts in (16, 2):
             name = f"{optimizer}, tiny transformer in {parts}"

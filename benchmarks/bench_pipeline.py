@@ -10,6 +10,7 @@ from torch.distributed import pipelining
 
 from benchmarks.measure import Row, median_seconds
 from hyper_parallel.core import pipeline
+from hyper_parallel.core._torch import post_together
 from hyper_parallel.core.pipeline.actions import Action, Kind
 from hyper_parallel.testing import run_ranks
 
@@ -55,14 +56,15 @@ def make_step(library, name, world, width, rows):
 def make_bare_1f1b(world, width, rows):
     """The floor: the same layers and payloads on two ranks, with no library and no checks."""
     layers, (x, target) = make_layers(width), torch.randn(2, MICROBATCHES, rows, width)
-    peer = 1 - world.rank
+    group, peer = dist.group.WORLD, 1 - world.rank
 
     def exchange(outgoing, receives=True):
         incoming = torch.empty(rows, width)
-        operations = [] if outgoing is None else [dist.P2POp(dist.isend, outgoing, peer)]
-        operations += [dist.P2POp(dist.irecv, incoming, peer)] * receives
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
+        calls = [] if outgoing is None else [(group.send, outgoing, peer)]
+        calls += [(group.recv, incoming, peer)] * receives
+        for pending in post_together(group, world.device, calls):
+            if pending:
+                pending.pop().wait()
         return incoming
 
     def first_rank():
@@ -102,8 +104,10 @@ def make_bare_loop(stages, width, rows):
 
 
 def time_floor(world):
-    steps = make_bare_1f1b(world, **SMALL), make_step(pipelining, "1F1B", world, **SMALL)
-    return median_seconds(*steps, rounds=9, calls=3)
+    """The bare loop, its layers alone as if messages were free, and torch's step."""
+    alone = make_bare_loop(1, **SMALL)
+    steps = make_bare_1f1b(world, **SMALL), alone, make_step(pipelining, "1F1B", world, **SMALL)
+    return median_seconds(*steps, rounds=15, calls=3)
 
 
 def time_one_rank(world, names):
@@ -121,7 +125,7 @@ def time_steps(world, names, size, calls):
     for name in names:
         steps = [make_step(library, name, world, **size) for library in (pipeline, pipelining)]
         dist.barrier()
-        results[name] = median_seconds(*steps, rounds=9, calls=calls)
+        results[name] = median_seconds(*steps, rounds=11, calls=calls)
     return results
 
 
@@ -167,13 +171,13 @@ def rows():
         times = run_ranks(time_steps, ranks, chosen, size, calls, backend=backend)[0]
         for name, (ours, peer) in times.items():
             yield Row(f"{name} step, {label}", ours * 1e3, peer * 1e3, "ms", "torch", target)
-    bare, peer = run_ranks(time_floor, RANKS)[0]
-    yield Row("floor: 1F1B as a bare loop, small layers", bare * 1e3, peer * 1e3, "ms", "torch")
+    bare, alone, peer = (seconds * 1e3 for seconds in run_ranks(time_floor, RANKS)[-1])
+    yield Row("floor: 1F1B as a bare loop, small layers", bare, peer, "ms", "torch")
+    yield Row("floor: the same with no messages", alone, peer, "ms", "torch")
     for name, seconds in run_ranks(time_one_rank, 1, some)[0].items():
         ours, peer, bare = (each * 1e3 for each in seconds)
         yield Row(f"{name} step, small layers, one rank", ours, peer, "ms", "torch", 2)
         yield Row(f"floor: {name} as a bare loop, one rank", bare, peer, "ms", "torch")
-        yield Row(f"{name} time above the floor, one rank", ours - bare, peer - bare, "ms", "torch")
 
     peaks = run_ranks(peak_bytes, RANKS)
     for name in names:

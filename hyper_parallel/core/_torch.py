@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -97,22 +97,32 @@ def run_backward(
     )
 
 
+def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its preparations for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def group_device(group: dist.ProcessGroup | None) -> torch.device:
     """A device whose tensors `group` can send: the CPU if it can."""
     return torch.device(dist.distributed_c10d._get_object_coll_device(group) if group else "cpu")
 
 
-def post_together(group: Any, device: torch.device, calls: list[Callable[[], Any]]) -> list[Any]:
+def can_batch(group: Any, device: torch.device) -> bool:
+    return group._get_backend(device).supports_coalescing
+
+
+def post_together(group: Any, device: torch.device, calls: list[tuple]) -> list[list[Any]]:
     """`batch_isend_irecv` without its checks, which cost as much as a small layer.
 
-    Returns a work for each call. If the backend batches, they are all the same one.
+    `calls` are (`group.send` or `group.recv`, tensor, peer). Returns, for each, a list that holds
+    its work. If the backend batches, they are all the same list.
     """
-    if not group._get_backend(device).supports_coalescing:
-        return [call() for call in calls]
+    if not can_batch(group, device):
+        return [[call([tensor], peer, 0)] for call, tensor, peer in calls]
     group._start_coalescing(device)
-    for call in calls:
-        call()
-    return [group._end_coalescing(device)] * len(calls)
+    for call, tensor, peer in calls:
+        call([tensor], peer, 0)
+    return [[group._end_coalescing(device)]] * len(calls)
 
 
 def schema_of(op: OpOverload) -> Any:
@@ -258,6 +268,44 @@ def own_modules(module: torch.nn.Module) -> dict:
     return module._modules
 
 
+def watch_unhooked_changes(on_parameters: Callable, on_children: Callable) -> None:
+    """Show the callbacks each module that may have got some without the registration hooks."""
+
+    def follow(owner: type, name: str, *callbacks: Callable) -> None:
+        method = getattr(owner, name)
+
+        @wraps(method)
+        def followed(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+            result = method(module, *args, **kwargs)
+            for callback in callbacks:
+                callback(module)
+            return result
+
+        setattr(owner, name, followed)
+
+    follow(torch.nn.Module, "__setstate__", on_parameters, on_children)  # copying and loading
+    follow(torch.nn.Module, "_apply", on_parameters)  # `to` and `to_empty`
+    follow(torch.nn.Sequential, "insert", on_children)
+    follow(torch.nn.ModuleList, "insert", on_children)
+
+
+def rename_flat_optimizer_state(on_get: Callable, on_set: Callable) -> None:
+    """Pass (model, flattened state) through these in torch's `get_` and `set_state_dict`."""
+
+    def wrap(module: Any) -> None:
+        get, load = module._get_optim_state_dict, module._load_optim_state_dict
+
+        def renaming_get(model: Any, optimizers: Any, info: Any) -> dict:
+            return on_get(model, get(model, optimizers, info))
+
+        def renaming_load(model: Any, optimizers: Any, state: dict, info: Any) -> None:
+            load(model, optimizers, on_set(model, state), info)
+
+        module._get_optim_state_dict, module._load_optim_state_dict = renaming_get, renaming_load
+
+    _extend_state_dict(wrap)
+
+
 def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:
     """Pass each function behind `StateDictOptions(full_state_dict=True)` through a wrapper."""
 
@@ -267,5 +315,17 @@ def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:
         for name in ("_distribute_state_dict", "_broadcast_state_dict"):
             functions[name] = partial(distribute, functions[name])
 
+    _extend_state_dict(wrap)
+
+
+_extensions: list[Callable[[types.ModuleType], None]] = []
+
+
+def _extend_state_dict(extension: Callable[[types.ModuleType], None]) -> None:
+    def apply_all(module: types.ModuleType) -> None:
+        while _extensions:
+            _extensions.pop()(module)
+
+    _extensions.append(extension)
     # Importing it here would take most of a second, and bring in torch's DTensor and FSDP.
-    when_imported("torch.distributed.checkpoint.state_dict", wrap)
+    when_imported("torch.distributed.checkpoint.state_dict", apply_all)

@@ -17,7 +17,7 @@ from hyper_parallel.core.pipeline.schedule import (
 from hyper_parallel.core.pipeline.simulator import Timeline, simulate
 from hyper_parallel.core.pipeline.split import split_layers
 from hyper_parallel.core.pipeline.stage import PipelineStage
-from hyper_parallel.core.pipeline.tied import under_every_name
+from hyper_parallel.core.pipeline.tied_state import under_every_name
 from hyper_parallel.core.pipeline.verifier import verify
 
 __all__ = [

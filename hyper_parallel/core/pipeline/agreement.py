@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hyper_parallel.core.pipeline.actions import ScheduleError
-from hyper_parallel.core.pipeline.layers import Keywords
-from hyper_parallel.core.pipeline.tie_watch import LooseEnds
+from hyper_parallel.core.pipeline.layers import Keywords, Site
+from hyper_parallel.core.pipeline.loose_ends import Ends, join_ends
 
 
 class Claim(NamedTuple):
@@ -19,7 +19,7 @@ class Claim(NamedTuple):
     has_loss: bool
     keywords: list[Keywords]
     ties: set[str]
-    loose_ends: list[LooseEnds]
+    ends: list[Ends]
 
 
 def gather_claims(claim: Claim, group: dist.ProcessGroup | None, ranks: int) -> list[Claim]:
@@ -48,3 +48,16 @@ def check_placement(claims: Sequence[Claim], home: Mapping[int, int]) -> None:
     last = home[len(home) - 1]
     if not claims[last].has_loss and any(claim.has_loss for claim in claims):
         raise ScheduleError(f"rank {last} holds the last stage, but its schedule has no loss_fn")
+
+
+def settle_ties(
+    claims: Sequence[Claim], labelled: dict[str, list[Site]], held: list[tuple[Ends, list[Site]]]
+) -> tuple[dict[str, list[Site]], dict[str, list[int]]]:
+    """For each tied weight that this rank has, its uses here, and the ranks that have it."""
+    keys = join_ends([ends for claim in claims for ends in claim.ends])
+    sites = dict(labelled)
+    for ends, own in held:
+        if ends in keys:
+            sites[keys[ends]] = [*sites.get(keys[ends], ()), *own]
+    ties = [claim.ties | {keys.get(ends) for ends in claim.ends} for claim in claims]
+    return sites, {key: [rank for rank, has in enumerate(ties) if key in has] for key in sites}

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from hyper_parallel.core._torch import run_backward
+from hyper_parallel.core._torch import apply_directly, run_backward
 from hyper_parallel.core.pipeline.packet import local_part
 
 Seed = tuple[GradientEdge, Tensor]
@@ -52,6 +52,9 @@ class Entrance(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, None]:
         ctx.box[:] = gradients
         return None, None
+
+
+enter = apply_directly(Entrance)
 
 
 class Exit(NamedTuple):

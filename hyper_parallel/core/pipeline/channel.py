@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyper_parallel.core.pipeline.packet import Blank, Packet, Refusal, describe
+from hyper_parallel.core.pipeline.packet import Blank, Packet, Refusal, Result, describe
 from hyper_parallel.core.pipeline.port import Parcel, Port
 
 MARK_BYTES = 16
@@ -35,7 +35,7 @@ class Channel:
         self.port, self.peer = port, peer
         self.breaks: Sequence[int] = ()
         self._mark = b""
-        self._descriptions: dict[int, Packet | Refusal] = {}
+        self._descriptions: dict[int, Result] = {}
         self._settled: set[int] = set()  # the runs known to hold for this step
 
     def begin_step(self) -> None:
@@ -57,7 +57,7 @@ class Channel:
     def _settle(self, microbatch: int) -> None:
         self._settled.add(bisect_right(self.breaks, microbatch))
 
-    def _allocate(self, description: Packet | Refusal) -> tuple[list[Any], list[Tensor]]:
+    def _allocate(self, description: Result) -> tuple[list[Any], list[Tensor]]:
         """Leaves that fit `description`, and those of them that take a message."""
         leaves, tensors = [], []
         for leaf in () if isinstance(description, Refusal) else description.leaves:
@@ -75,7 +75,7 @@ class Sender(Channel):
         self.what = what
         self._in_flight: dict[int, list[Parcel]] = {}
 
-    def send(self, microbatch: int, packet: Packet | Refusal, breaks: Sequence[int] = ()) -> None:
+    def send(self, microbatch: int, packet: Result, breaks: Sequence[int] = ()) -> None:
         """`breaks` must be the same throughout a step."""
         description, tensors = describe(packet)
         remembered = self._remembered(microbatch)
@@ -99,8 +99,7 @@ class Sender(Channel):
         sent += [self.port.send(tensor, self.peer) for tensor in tensors if tensor.numel()]
 
     def retire(self, microbatch: int) -> None:
-        for parcel in self._in_flight.pop(microbatch):
-            parcel.wait()
+        self.port.wait(self._in_flight.pop(microbatch))
 
     def _send_decoy(self, description: Packet, carrier: int) -> list[Parcel]:
         leaves, tensors = self._allocate(description)
@@ -113,7 +112,7 @@ class Sender(Channel):
 class Receiver(Channel):
     def __init__(self, port: Port, peer: int) -> None:
         super().__init__(port, peer)
-        self._posted: dict[int, tuple[Packet | Refusal, list[Any], list[Parcel]]] = {}
+        self._posted: dict[int, tuple[Result, list[Any], list[Parcel]]] = {}
 
     def post(self, microbatch: int) -> None:
         """Start receiving. This waits for the sender unless the receiver `knows` the microbatch."""
@@ -125,12 +124,11 @@ class Receiver(Channel):
             self._post(microbatch)
         self._settle(microbatch)
 
-    def take(self, microbatch: int) -> Packet | Refusal:
+    def take(self, microbatch: int) -> Result:
         description, leaves, parcels = self._posted.pop(microbatch)
         if isinstance(description, Refusal):
             return description
-        for parcel in parcels:
-            parcel.wait()
+        self.port.wait(parcels)
         for position, blank in enumerate(description.leaves):
             if isinstance(blank, Blank) and blank.layout:
                 leaves[position] = self.port.assemble(leaves[position], blank.layout)
@@ -148,15 +146,14 @@ class Receiver(Channel):
             return False
         self._post(microbatch)
         _, leaves, parcels = self._posted[microbatch]
-        while parcels:
-            parcels.pop(0).wait()
+        self.port.wait(parcels)
         if bytes(_front(leaves[carrier]).tolist()) != self._mark:
             return True
         del self._posted[microbatch]
         return False
 
 
-def _carrier(description: Packet | Refusal | None) -> int | None:
+def _carrier(description: Result | None) -> int | None:
     """The position of the first leaf that can hold a mark."""
     for position, leaf in enumerate(description.leaves if isinstance(description, Packet) else ()):
         holds_any_bytes = isinstance(leaf, Blank) and leaf.dtype is not torch.bool

@@ -5,12 +5,12 @@ The labels sit on modules, not on parameters, because sharding replaces paramete
 
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-NAMES, TIES = "_pipeline_names", "_pipeline_ties"
+NAMES, TIES, FOUND_TIES = "_pipeline_names", "_pipeline_ties", "_pipeline_found_ties"
 
 Site = tuple[nn.Module, str]
 """A module and the name of one of its own parameters."""
@@ -19,18 +19,20 @@ Site = tuple[nn.Module, str]
 def label_layers(model: nn.Module) -> None:
     """Note on each submodule its name in `model`, and which of its weights are tied."""
     names = defaultdict(list)
-    uses = defaultdict(list)
+    uses: defaultdict[int, dict[str, Site]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):
         names[module].append(name)
+        vars(module).pop(FOUND_TIES, None)
         for attribute, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            uses[id(weight)].append((module, attribute, f"{name}.{attribute}".lstrip(".")))
+            uses[id(weight)][f"{name}.{attribute}".lstrip(".")] = module, attribute
     for module, found in names.items():
         if module is not model:
             vars(module)[NAMES] = found
     for tied in uses.values():
         if len(tied) > 1:
-            for module, attribute, _ in tied:
-                tie_weight(module, attribute, key=tied[0][2])
+            key = tie_label(tied.values()) or next(iter(tied))
+            for module, attribute in tied.values():
+                vars(module).setdefault(FOUND_TIES, {})[attribute] = key
 
 
 def tie_weight(module: nn.Module, name: str, key: str) -> None:
@@ -40,10 +42,18 @@ def tie_weight(module: nn.Module, name: str, key: str) -> None:
     vars(module.get_submodule(path)).setdefault(TIES, {})[attribute] = key
 
 
+def _keys(module: nn.Module) -> dict[str, str]:
+    return vars(module).get(FOUND_TIES, {}) | vars(module).get(TIES, {})
+
+
+def tie_label(sites: Iterable[Site]) -> str | None:
+    return next(filter(None, (_keys(module).get(name) for module, name in sites)), None)
+
+
 def labelled_ties(model: nn.Module) -> dict[str, list[Site]]:
     sites = defaultdict(list)
     for module in model.modules():
-        for attribute, key in vars(module).get(TIES, {}).items():
+        for attribute, key in _keys(module).items():
             sites[key].append((module, attribute))
     return dict(sites)
 

@@ -1,11 +1,10 @@
 """All the packets of one rank's program, whether or not they leave the rank."""
 
-from collections import deque
 from collections.abc import Mapping
 
 from hyper_parallel.core.pipeline.actions import Message
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
-from hyper_parallel.core.pipeline.packet import Packet, Refusal
+from hyper_parallel.core.pipeline.packet import Result
 from hyper_parallel.core.pipeline.port import Port
 from hyper_parallel.core.pipeline.program import Move, Program, Transfer, posting_order
 
@@ -16,6 +15,9 @@ class Mailroom:
     def __init__(self, program: Program, home: Mapping[int, int], port: Port) -> None:
         self.program, self.home, self.port = program, home, port
         self._order = posting_order(program)
+        # gloo leaves a send to a thread of its own, which may wait long for a core, unless the
+        # receive is there first. Nothing blocks on gloo, so there a receive may pass a send.
+        self._lookahead = 3 if self._order and not port.keeps_order else 1
         self._senders: dict[tuple[int, int], Sender] = {}
         self._receivers: dict[tuple[int, int], Receiver] = {}
         for move, (source, target, _) in self._order:
@@ -29,21 +31,21 @@ class Mailroom:
         """`breaks` are the microbatches at which this rank's own inputs change shape."""
         self._breaks = set(breaks)
         self._link_breaks: dict[tuple[int, int], list[int]] = {}
-        self._unposted = deque(self._order)
-        self._is_ahead = False
+        self._done = 0  # how far the program is in `_order`
+        self._early: set[Message] = set()
         self._paired: Message | None = None
         self._overdue: Message | None = None
-        self._ready: dict[Message, Packet | Refusal] = {}
+        self._ready: dict[tuple[int, int, int], Result] = {}
         for channel in (*self._senders.values(), *self._receivers.values()):
             channel.begin_step()
 
-    def put(self, message: Message, packet: Packet | Refusal) -> None:
-        self._ready[message] = packet
+    def put(self, source: int, target: int, microbatch: int, packet: Result) -> None:
+        self._ready[source, target, microbatch] = packet
 
-    def take(self, message: Message) -> Packet | Refusal:
-        if message in self._ready:
-            return self._ready.pop(message)
-        return self._receivers[message[:2]].take(message.microbatch)
+    def take(self, source: int, target: int, microbatch: int) -> Result:
+        if receiver := self._receivers.get((source, target)):
+            return receiver.take(microbatch)
+        return self._ready.pop((source, target, microbatch))
 
     def transfer(self, transfer: Transfer) -> None:
         move, message = transfer
@@ -51,37 +53,45 @@ class Mailroom:
             if message == self._paired:
                 self._overdue = message  # waiting for it would wait for the early receive too
             else:
-                self._senders[message[:2]].retire(message.microbatch)
+                self._retire(message)
             return
-        if not self._is_ahead:
-            self._post_next()
-            if move is Move.RECEIVE:
-                self.port.flush()  # alone, so that taking it waits for no later message
-        # Posting the next receive now overlaps it with compute, and it shares a send's batch.
-        # This keeps the order and never blocks, so the verifier's proof still holds.
-        self._is_ahead = self._can_prefetch()
-        if self._is_ahead:
-            self._post_next()
+        self._done += 1
+        if move is Move.SEND:
+            self._send(message)
+        elif message not in self._early:
+            self._receive(message)
+            self.port.flush()  # alone, so that taking it waits for no later message
+        self._paired = message if self._receive_early() and move is Move.SEND else None
         self.port.flush()
-        self._paired = message if self._is_ahead and move is Move.SEND else None
-        if overdue := self._overdue:
+        if self._overdue:
+            self._retire(self._overdue)
             self._overdue = None
-            self._senders[overdue[:2]].retire(overdue.microbatch)
 
-    def _can_prefetch(self) -> bool:
-        if not self._unposted:
-            return False
-        move, message = self._unposted[0]
-        return move is Move.RECEIVE and self._receivers[message[:2]].knows(message.microbatch)
+    def _receive_early(self) -> bool:
+        """Post the next receives now: they overlap compute, and share the batch of a send.
 
-    def _post_next(self) -> None:
-        move, message = self._unposted.popleft()
+        This never blocks, and keeps any order that matters, so the verifier's proof still holds.
+        """
+        count = len(self._early)
+        for move, message in self._order[self._done : self._done + self._lookahead]:
+            if move is Move.RECEIVE and message not in self._early:
+                if not self._receivers[message[:2]].knows(message.microbatch):
+                    break
+                self._receive(message)
+                self._early.add(message)
+        return len(self._early) > count
+
+    def _receive(self, message: Message) -> None:
+        receiver = self._receivers[message[:2]]
+        receiver.post(message.microbatch)
+        self._breaks.update(receiver.breaks)
+
+    def _send(self, message: Message) -> None:
         link = message[:2]
-        if move is Move.RECEIVE:
-            self._receivers[link].post(message.microbatch)
-            self._breaks.update(self._receivers[link].breaks)
-            return
         if link not in self._link_breaks:
             self._link_breaks[link] = sorted(self._breaks)
         packet = self._ready.pop(message)
         self._senders[link].send(message.microbatch, packet, self._link_breaks[link])
+
+    def _retire(self, message: Message) -> None:
+        self._senders[message[:2]].retire(message.microbatch)

@@ -27,6 +27,9 @@ class Refusal(NamedTuple):
     reason: str
 
 
+Result = Packet | Refusal
+
+
 class Layout(NamedTuple):
     """A DTensor, but for its local shard. Its mesh is known by axis names and shape, since the
     receiver's has other ranks."""
@@ -75,7 +78,7 @@ def unflatten(leaves: list[Any], skeleton: Any) -> Any:
     return leaves if skeleton is None else tree_map(leaves.__getitem__, skeleton)
 
 
-def describe(packet: Packet | Refusal) -> tuple[Packet | Refusal, list[Tensor]]:
+def describe(packet: Result) -> tuple[Result, list[Tensor]]:
     """The packet with blanks for its tensors, and the plain tensors that fill them."""
     if isinstance(packet, Refusal):
         return packet, []

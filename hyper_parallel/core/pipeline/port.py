@@ -1,33 +1,27 @@
 """Send and receive tensors and headers on the pipeline group."""
 
 import pickle
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from hyper_parallel.core._torch import post_together, root_mesh
+from hyper_parallel.core._torch import can_batch, post_together, root_mesh
 from hyper_parallel.core.pipeline.packet import Layout
 
 HEADER_BYTES, LENGTH_BYTES = 512, 4
 
 
 class Parcel:
-    """One send or receive. It keeps its tensor until it has been waited for."""
+    """One send or receive. It keeps its tensor alive."""
 
-    work: Any = None
+    pending: list[Any] | None = None
+    """Once it has started, its work, until it or another parcel of its batch is waited for."""
 
-    def __init__(self, port: "Port", post: Callable[[], Any]) -> None:
-        self.port, self.post = port, post
-
-    def wait(self) -> None:
-        """Call this once: gloo's works cannot be waited for twice."""
-        if self.work is None:
-            self.port.flush()
-        self.work.wait()
+    def __init__(self, call: Any, tensor: Tensor, peer: int) -> None:
+        self.call = call, torch.view_as_real(tensor) if tensor.is_complex() else tensor, peer
 
 
 class Port:
@@ -38,25 +32,34 @@ class Port:
         self._found: dict[Any, DeviceMesh] = {}
         self._queued: list[Parcel] = []
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether a send or receive may hold up those that are posted after it."""
+        return self.device.type != "cpu" or can_batch(self.group, self.device)
+
     def send(self, tensor: Tensor, peer: int) -> Parcel:
-        dense = tensor.resolve_conj().resolve_neg().contiguous().to(self.device)
-        return self._queue(self.group.send, dense, peer)
+        if tensor.is_conj() or tensor.is_neg() or tensor.device != self.device:
+            tensor = tensor.resolve_conj().resolve_neg().to(self.device)
+        self._queued.append(Parcel(self.group.send, tensor.contiguous(), peer))
+        return self._queued[-1]
 
     def receive(self, tensor: Tensor, peer: int) -> Parcel:
-        return self._queue(self.group.recv, tensor, peer)
-
-    def _queue(self, call: Any, tensor: Tensor, peer: int) -> Parcel:
-        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        parcel = Parcel(self, partial(call, [real], peer, 0))
-        self._queued.append(parcel)
-        return parcel
+        self._queued.append(Parcel(self.group.recv, tensor, peer))
+        return self._queued[-1]
 
     def flush(self) -> None:
         if parcels := self._queued:
             self._queued = []
-            works = post_together(self.group, self.device, [parcel.post for parcel in parcels])
-            for parcel, work in zip(parcels, works, strict=True):
-                parcel.work = work
+            works = post_together(self.group, self.device, [parcel.call for parcel in parcels])
+            for parcel, pending in zip(parcels, works, strict=True):
+                parcel.pending = pending
+
+    def wait(self, parcels: Iterable[Parcel]) -> None:
+        for parcel in parcels:
+            if parcel.pending is None:
+                self.flush()
+            if parcel.pending:
+                parcel.pending.pop().wait()
 
     def send_header(self, header: Any, peer: int) -> list[Parcel]:
         body = pickle.dumps(header)
@@ -76,7 +79,7 @@ class Port:
 
     def _receive_bytes(self, count: int, peer: int) -> bytes:
         buffer = torch.empty(count, dtype=torch.uint8, device=self.device)
-        self.receive(buffer, peer).wait()
+        self.wait([self.receive(buffer, peer)])
         return bytes(buffer.tolist())
 
     def assemble(self, local: Tensor, layout: Layout) -> Tensor:

@@ -12,8 +12,14 @@ from torch import Tensor
 from hyper_parallel.core._torch import group_device
 from hyper_parallel.core.pipeline import draw, planners
 from hyper_parallel.core.pipeline.actions import F, Plan, Planner, ScheduleError, stage_ranks
-from hyper_parallel.core.pipeline.agreement import Claim, check_placement, gather_claims
+from hyper_parallel.core.pipeline.agreement import (
+    Claim,
+    check_placement,
+    gather_claims,
+    settle_ties,
+)
 from hyper_parallel.core.pipeline.layers import Keywords, Layers, labelled_ties
+from hyper_parallel.core.pipeline.loose_ends import held_ends
 from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import Splitter, merge
 from hyper_parallel.core.pipeline.packet import Refusal, is_dtensor
@@ -23,7 +29,6 @@ from hyper_parallel.core.pipeline.replicas import reducing_once
 from hyper_parallel.core.pipeline.runtime import Batch, Step
 from hyper_parallel.core.pipeline.simulator import Timeline, simulate
 from hyper_parallel.core.pipeline.stage import PipelineStage
-from hyper_parallel.core.pipeline.tie_watch import join_ends, loose_ends
 from hyper_parallel.core.pipeline.tied import TiedWeights
 from hyper_parallel.core.pipeline.verifier import verify
 
@@ -67,14 +72,14 @@ class PipelineSchedule:
             "n_microbatches": n_microbatches,
             "dynamic_shapes": dynamic_shapes,
         }
-        self._tie_sites, loose = labelled_ties(self.module), loose_ends(layers.values())
+        labelled, held = labelled_ties(self.module), held_ends(layers)
         own = Claim(
             settings,
             stages=[s.stage_index for s in self.stages],
             has_loss=loss_fn is not None,
             keywords=[Keywords(layer) for layer in layers.values()],
-            ties=set(self._tie_sites),
-            loose_ends=[ends for ends, _ in loose],
+            ties=set(labelled),
+            ends=[ends for ends, _ in held],
         )
         self._claims = gather_claims(own, first.group, ranks)
         if settings["num_stages"] != [first.num_stages]:
@@ -90,13 +95,7 @@ class PipelineSchedule:
         self._home = stage_ranks(self.plan)
         check_placement(self._claims, self._home)
 
-        keys = join_ends([ends for claim in self._claims for ends in claim.loose_ends])
-        for claim in self._claims:
-            claim.ties.update(keys[ends] for ends in claim.loose_ends if ends in keys)
-        for ends, sites in loose:
-            if ends in keys:
-                self._tie_sites.setdefault(keys[ends], []).extend(sites)
-        self._is_aligned = False
+        self._ties = settle_ties(self._claims, labelled, held)
         self._mailrooms: dict[bool, Mailroom] = {}
 
     @classmethod
@@ -159,20 +158,18 @@ class PipelineSchedule:
         except ValueError as error:
             # Go through the step all the same: the other ranks learn of it from the messages.
             batch = Batch(refusal=Refusal(f"pipeline rank {self._rank}: {error}"))
-        loss_fn = None
         if self.loss_fn is not None and target is not None:
-            loss_fn = functools.partial(self.loss_fn, **(loss_kwargs or {}))
+            batch.loss_fn = functools.partial(self.loss_fn, **(loss_kwargs or {}))
+        batch.keeps_losses, batch.keeps_outputs = losses is not None, return_outputs
         stages = {stage.stage_index: stage for stage in self.stages}
         mail = self._mailroom(trains)
         mail.begin_step(batch.breaks)
-        step = Step(stages, mail, batch, loss_fn, return_outputs)
+        step = Step(stages, mail, batch)
 
-        if not self._is_aligned:
-            self._tied.align()
-            self._is_aligned = True
+        self._tied.align()
         with (
             torch.set_grad_enabled(trains),
-            self._tied.summing() if trains and self._tie_sites else nullcontext(),
+            self._tied.summing() if trains and self._tied.sites else nullcontext(),
             reducing_once({i: stage.submod for i, stage in stages.items()}, trains) as holds,
         ):
             step.run(on_finish=lambda index: holds[index].release())
@@ -231,11 +228,7 @@ class PipelineSchedule:
 
     @functools.cached_property
     def _tied(self) -> TiedWeights:
-        holders = {
-            key: [rank for rank, claim in enumerate(self._claims) if key in claim.ties]
-            for key in self._tie_sites
-        }
-        return TiedWeights(self._tie_sites, holders, self._rank, self._port)
+        return TiedWeights(*self._ties, self._rank, self._port)
 
     @functools.cached_property
     def _forward_program(self) -> Program:

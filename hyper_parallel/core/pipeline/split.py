@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from hyper_parallel.core.pipeline.layers import label_layers
+from hyper_parallel.core.pipeline.tied_state import note_first_names
 
 
 def split_layers(
@@ -45,6 +46,7 @@ def split_layers(
         if module not in known and module.state_dict():
             raise ValueError(f"layers[{position}] is not a submodule of model, so it has no name")
     label_layers(model)
+    note_first_names(modules)
     return [modules[start:end] for start, end in pairwise(_cuts(weights, num_stages))]
 
 

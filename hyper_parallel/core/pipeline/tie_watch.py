@@ -1,45 +1,34 @@
 """Notice ties as a model is built, so that a split made by hand keeps them.
 
-Note [Loose ends]
 By the time a rank makes its stages, the other users of a tied weight may have been deleted, and
-no rank can see another's. So a hook watches every `head.weight = embedding.weight`, and notes on
-both modules a tie with an end for each. The notes are plain data, and survive `deepcopy`. A rank
-that holds only some ends of a tie has loose ends. Ranks that built the same model describe a tie
-alike, and loose ends that complete one another are one weight. A layer that is listed twice in a
-Sequential or ModuleList is a tie too, whose ends can only be counted.
+no rank can see another's. So importing this module starts a watch over all modules, which leaves
+two kinds of note on them. Both are plain data, and survive `deepcopy`.
+
+ENDS: after `head.weight = embedding.weight`, each of the two has the tie and its position in it.
+REPEATS: a layer that is in one model twice has its names there.
 """
 
 import gc
 import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from hyper_parallel.core._torch import own_modules, own_parameters
-from hyper_parallel.core.pipeline.actions import ScheduleError
-from hyper_parallel.core.pipeline.layers import TIES, Site
+from hyper_parallel.core._torch import own_modules, own_parameters, watch_unhooked_changes
 
 ENDS, REPEATS = "_pipeline_tie_ends", "_pipeline_repeats"
 
+Edge = tuple[nn.Module, str, nn.Module]  # parent, name, child
+
 # By id, since `swap_tensors` refuses a tensor with a weak reference. Entries may be stale.
 _holders: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_last_list: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_parents: dict[int, list[weakref.ref[nn.Module]]] = {}  # those that have held each module
 _serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-
-
-class LooseEnds(NamedTuple):
-    """The part of one tie that one rank holds."""
-
-    tie: str
-    serial: int
-    """Tells apart the ties that are described alike."""
-    size: int
-    held: tuple[int | None, ...]
-    """The positions of the ends, or None for each if they can only be counted."""
 
 
 def _on_parameter(module: nn.Module, name: str, weight: Any) -> None:
@@ -53,7 +42,7 @@ def _note_holder(module: nn.Module, name: str, weight: nn.Parameter) -> None:
     if was_tied := vars(module).get(ENDS, {}).pop(name, None):
         tie, position = was_tied
         tie["ends"].pop(position, None)  # a shallow copy of the module may have done so
-    # `to_empty` replaces parameters unseen, and the model is then tied again.
+    # Loaders replace parameters unseen, and then tie the model again.
     suspects = list(_holders.values()) if was_tied else [_holders.get(id(weight))]
     for holder in (suspect for suspect in suspects if suspect is not None):
         for attribute, other in own_parameters(holder).items():
@@ -76,89 +65,122 @@ def _add_end(holder: nn.Module, attribute: str, module: nn.Module, name: str) ->
 
 
 def _on_module(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
-    if not isinstance(parent, (nn.Sequential, nn.ModuleList)) or layer is None:
+    """`layer` is about to become `parent`'s child, or has done so."""
+    if layer is None or torch.compiler.is_compiling():
         return
-    if (old := own_modules(parent).get(name)) is not None and old is not layer:
+    _link(layer, parent)
+    edge, below = (parent, name, layer), _below(layer)
+
+    # A replacement unties the old layer, unless it only wraps it or prunes it away.
+    children = own_modules(parent)  # TorchScript's has no `get`
+    old = children[name] if name in children else None  # noqa: SIM401
+    if old is not None and id(old) not in below and _has_weights(below):
         vars(old).pop(REPEATS, None)
-        _note_repeats(old, {**own_modules(parent), name: layer})
-    if _last_list.get(id(layer)) is parent:
-        _note_repeats(layer, {**own_modules(parent), name: layer})
-    _last_list[id(layer)] = parent
+        _note_repeats(old, edge)
+    for key, module in below.items():
+        if len(_parents.get(key, ())) > 1 and _may_repeat(key) and _has_weights(_below(module)):
+            _note_repeats(module, edge)
 
 
-def _note_repeats(layer: nn.Module, listed: dict[str, Any]) -> None:
-    names = [name for name, child in listed.items() if child is layer]
-    if len(names) > len(vars(layer).get(REPEATS, [None])):  # a slice has fewer than the whole
-        vars(layer)[REPEATS] = names
+def _link(layer: nn.Module, parent: nn.Module) -> None:
+    if (key := id(layer)) not in _parents:
+        weakref.finalize(layer, _parents.pop, key).atexit = False
+    _parents[key] = [reference for reference in _parents.get(key, ()) if reference() is not None]
+    if _links(layer, parent) < 2:
+        _parents[key].append(weakref.ref(parent))
 
 
-def loose_ends(layers: Iterable[nn.Module]) -> list[tuple[LooseEnds, list[Site]]]:
-    """The ties that `layers`, which are all of one rank's, hold only a part of."""
-    uses = Counter(m for layer in layers for _, m in layer.named_modules(remove_duplicate=False))
-    found: list[tuple[LooseEnds, list[Site]]] = []
-    ties: dict[int, tuple[dict[str, Any], dict[int, Site]]] = {}
-    for module, count in uses.items():
-        for name, (tie, position) in vars(module).get(ENDS, {}).items():
-            if own_parameters(module).get(name) is not None:
-                ties.setdefault(id(tie), (tie, {}))[1][position] = module, name
-        if count < len(names := vars(module).get(REPEATS, ())):
-            for path, _ in module.named_parameters():
-                parent, _, name = path.rpartition(".")
-                label = f"{type(module).__name__}.{path} of layers {', '.join(names)}"
-                ends = LooseEnds(label, 0, len(names), (None,) * count)
-                found.append((ends, [(module.get_submodule(parent), name)]))
-    for tie, held in ties.values():
-        if len(held) < len(tie["ends"]):
-            label = " = ".join(tie["ends"].values())
-            ends = LooseEnds(label, tie["serial"], len(tie["ends"]), tuple(held))
-            found.append((ends, list(held.values())))
-    return [
-        (ends, sites)
-        for ends, sites in found
-        if not any(name in vars(module).get(TIES, ()) for module, name in sites)
-    ]
+def _links(layer: nn.Module, parent: nn.Module) -> int:
+    """How often `parent` has taken `layer`: never, once, or 2 for more."""
+    return sum(reference() is parent for reference in _parents.get(id(layer), ()))
 
 
-def join_ends(everyone: Sequence[LooseEnds]) -> dict[LooseEnds, str]:
-    """A key for each of the pipeline's loose ends that others complete."""
-    keys: dict[LooseEnds, str] = {}
-    for tie in dict.fromkeys(ends.tie for ends in everyone):
-        alike = [ends for ends in everyone if ends.tie == tie]
-        if len({ends.held for ends in alike}) == 1 and None not in alike[0].held:
-            continue  # as when each layer took over the weight of one that it replaced
-        groups = defaultdict(list)
-        is_one = _fit(alike)  # then the serials may differ: some rank built a model more
-        for ends in alike:
-            groups[0 if is_one else ends.serial].append(ends)
-        for serial, group in groups.items():
-            if len(alike) > 1 and (len(group) == 1 or not _fit(group)):
-                raise ScheduleError(
-                    f"weights are tied across stages ({tie}), but it is unclear which to which. "
-                    "Call label_layers on the whole model before splitting it"
-                )
-            keys |= dict.fromkeys(group, f"{tie} #{serial}")
-    return keys
+def _may_repeat(key: int) -> bool:
+    """Whether two ways up from a module meet. This is quick, since some models slice in forward."""
+    above = [key]
+    for each in above:
+        for reference in _parents.get(each, ()):
+            if (parent := reference()) is not None:
+                if id(parent) in above:
+                    return True
+                above.append(id(parent))
+    return False
 
 
-def _fit(group: Sequence[LooseEnds]) -> bool:
-    held = [position for ends in group for position in ends.held]
-    return len(held) <= group[0].size and (None in held or len(set(held)) == len(held))
+def _below(layer: nn.Module) -> dict[int, nn.Module]:
+    found, unvisited = {}, [layer]
+    for module in unvisited:
+        if module is not None and id(module) not in found and _is_built(module):
+            found[id(module)] = module
+            unvisited += own_modules(module).values()
+    return found
+
+
+def _is_built(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def _has_weights(modules: dict[int, nn.Module]) -> bool:
+    return any(len(own_parameters(module)) for module in modules.values())
+
+
+def _note_repeats(layer: nn.Module, new: Edge) -> None:
+    names = defaultdict(list)
+    for ancestor, name in _names(layer, new, ()):
+        names[ancestor].append(name)
+    for found in sorted(map(sorted, names.values()), key=lambda found: len(found[0])):
+        noted = vars(layer).get(REPEATS, [""])
+        # A slice has fewer names than the whole. A larger model has longer ones, which tell apart
+        # the repeats within blocks that are alike.
+        is_longer = len(found) == len(noted) > 1 and all(map(str.endswith, found, noted))
+        if len(found) > len(noted) or is_longer:
+            vars(layer)[REPEATS] = found
+
+
+def _names(layer: nn.Module, new: Edge, path: tuple[int, ...]) -> Iterator[tuple[int, str]]:
+    """The id of each module above `layer`, with each name that `layer` has in it."""
+    for parent in {id(ref()): ref() for ref in _parents.get(id(layer), ())}.values():
+        if parent is None or id(parent) in path:
+            continue
+        names = [name for name, child in own_modules(parent).items() if child is layer]
+        if parent is new[0]:
+            names = [name for name in names if name != new[1]] + [new[1]] * (layer is new[2])
+        above = list(_names(parent, new, (*path, id(parent)))) if names else []
+        for name in names:
+            yield id(parent), name
+            yield from ((ancestor, f"{prefix}.{name}") for ancestor, prefix in above)
+
+
+def _review_parameters(module: nn.Module) -> None:
+    for name, weight in own_parameters(module).items():
+        if type(weight) is not nn.Parameter:
+            continue
+        if name in vars(module).get(ENDS, ()):
+            _holders[id(weight)] = module
+        else:
+            _note_holder(module, name, weight)
+
+
+def _review_children(module: nn.Module) -> None:
+    listed = Counter[int]()
+    for name, layer in own_modules(module).items():
+        listed[id(layer)] += 1
+        if listed[id(layer)] > _links(layer, module):
+            _on_module(module, name, layer)
 
 
 def _catch_up() -> None:
     """Go through the models that were built before this import, each from its root."""
     modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module)]
-    modules = [module for module in modules if "training" in vars(module)]  # `__init__` has run
-    children = {id(child) for module in modules for child in module.children()}
+    modules = list(filter(_is_built, modules))
+    children = {id(child) for module in modules for child in own_modules(module).values()}
     roots = [module for module in modules if id(module) not in children]
     for module in {id(m): m for root in roots for m in root.modules()}.values():
-        for name, weight in own_parameters(module).items():
-            if type(weight) is nn.Parameter and name not in vars(module).get(ENDS, ()):
-                _note_holder(module, name, weight)
-        for name, layer in own_modules(module).items():
-            _on_module(module, name, layer)
+        _review_parameters(module)
+        _review_children(module)
 
 
 module_hooks.register_module_parameter_registration_hook(_on_parameter)
 module_hooks.register_module_module_registration_hook(_on_module)
+watch_unhooked_changes(_review_parameters, _review_children)
 _catch_up()

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
 from hyper_parallel.core.pipeline.layers import Site
@@ -27,6 +27,7 @@ class TiedWeights:
         port: Port,
     ) -> None:
         self.sites, self.holders, self.rank = sites, holders, rank
+        self._is_aligned = False
         links = [(key, peer) for key in sites for peer in holders[key] if peer != rank]
         self._senders = {(key, peer): Sender(port, peer, key) for key, peer in links}
         self._receivers = {(key, peer): Receiver(port, peer) for key, peer in links}
@@ -42,13 +43,19 @@ class TiedWeights:
 
     @torch.no_grad()
     def align(self) -> None:
-        """Give every copy the value of the first, which alone counts in a gradient norm."""
+        """Once, give every copy the value of the first, which alone counts in a gradient norm."""
+        if self._is_aligned:
+            return
         for key, copies in self._copies().items():
             first = self.holders[key][0]
-            (value,) = self._exchange(key, [copies[0].detach()], sources=[first])
+            value: Any = self._exchange(key, [copies[0].detach()], sources=[first])[0]
             for weight in copies[self.rank == first :]:
                 weight.is_tied_copy = True
                 local_part(weight).copy_(local_part(_placed_like(weight, value, key)))
+                weight.is_placed_apart = (
+                    is_dtensor(weight) and weight.placements != value.placements
+                )
+        self._is_aligned = True
 
     @contextmanager
     def summing(self) -> Iterator[None]:
@@ -92,21 +99,6 @@ class TiedWeights:
                 receiver.post(0)
                 tensors += cast(Packet, receiver.take(0)).leaves
         return tensors
-
-
-def under_every_name(model: nn.Module, optimizer_state: Mapping[str, Any]) -> dict[str, Any]:
-    """Flattened optimizer state to save, with a tied weight's entries under each of its names.
-
-    torch uses only the first, which a rank of another layout may not hold.
-    """
-    state, first_names = dict(optimizer_state), dict[int, str]()
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if (first := first_names.setdefault(id(weight), name)) != name:
-            for key, value in optimizer_state.items():
-                section, _, rest = key.partition(".")
-                if rest.startswith(f"{first}."):
-                    state[f"{section}.{name}{rest.removeprefix(first)}"] = value
-    return state
 
 
 def _placed_like(weight: Any, tensor: Any, key: str) -> Tensor:

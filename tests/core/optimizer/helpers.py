@@ -16,6 +16,7 @@ from hyper_parallel.core.optimizer.shards import from_shard
 # Odd sizes, one tensor that outweighs the others, and some below `min_numel`.
 SHAPES = [(37, 11), (5,), (101, 43), (), (3, 50, 2), (0, 4), (129,)]
 MATRICES = [(12, 7), (3, 2), (9, 21), (16, 16), (10, 6)]
+IMPLEMENTATIONS = [{}, {"foreach": True}, {"fused": True}]
 
 
 def random_like(tensor, seed):
@@ -89,16 +90,27 @@ def assert_same(plain, other):
     assert actual["param_groups"] == expected["param_groups"]
 
 
+def trained_twins(*args, **kwargs):
+    pair = twins(*args, **kwargs)
+    train(*pair)
+    return pair
+
+
+def assert_train_alike(plain, other, **options):
+    train(plain, other, **options)
+    assert_same(plain, other)
+
+
 class FailingUpdate(TorchFunctionMode):
     """Raises at those operations of the update whose numbers are in `turns`."""
 
     def __init__(self, turns):
         super().__init__()
-        self.turns, self.count = turns, 0
+        self.turns, self.names = turns, []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if re.search("mul|lerp|sqrt|div|fused|flatten_dense|foreach_copy", func.__name__):
-            self.count += 1
-            if self.count - 1 in self.turns:
+            self.names.append(func.__name__)
+            if len(self.names) - 1 in self.turns:
                 raise torch.OutOfMemoryError("no room")
         return func(*args, **kwargs or {})

@@ -9,6 +9,7 @@ from tests.core.optimizer.helpers import (
     MATRICES,
     assert_identical,
     assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     set_grads,
@@ -77,8 +78,7 @@ def test_a_load_that_the_last_leaf_refuses_is_undone_in_the_first(wrap):
     train(plain, joined)
     with pytest.raises(ValueError, match="betas"):
         joined.load_state_dict(saved)
-    train(plain, joined)
-    assert_same(plain, joined)
+    assert_train_alike(plain, joined)
 
 
 def test_groups_may_be_assigned_and_added_state_is_saved():

@@ -13,7 +13,7 @@ from hyper_parallel.testing import CommMode
 from tests.core.optimizer.helpers import (
     MATRICES,
     assert_identical,
-    assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     set_grads,
@@ -37,8 +37,7 @@ from tests.core.optimizer.helpers import (
 )
 def test_plain_parameters_match_torch(shape, dtype, arguments):
     theirs, ours = (k(make_params([shape], dtype), **arguments) for k in (torch.optim.Muon, Muon))
-    train(theirs, ours)
-    assert_same(theirs, ours)
+    assert_train_alike(theirs, ours)
 
 
 def test_bfloat16_momentum_is_not_normalised_in_place():
@@ -73,8 +72,7 @@ def assert_matches_torch(world, params, wrap=lambda optimizer: optimizer, shapes
     theirs = torch.optim.Muon(make_params(shapes, device=world.device), lr=0.1)
     ours = wrap(Muon(params, lr=0.1))
     train(theirs, ours, steps=[0], skip={3})
-    train(theirs, ours, steps=[1])
-    assert_same(theirs, ours)
+    assert_train_alike(theirs, ours, steps=[1])
     return ours
 
 
@@ -115,6 +113,17 @@ def test_each_matrix_is_orthogonalised_once_and_ranks_share_them(world, monkeypa
     mesh = world.mesh(replicate=2, shard=2)
     train(Muon(sharded_params(mesh, [[Replicate(), Shard(0)]], [(6, 4)] * 8)), steps=[0])
     assert [matrix.shape for matrix in seen] == [(6, 4)] * 2
+
+
+@pytest.mark.ranks(2)
+def test_the_matrices_are_in_memory_twice_at_most(world):
+    params = sharded_params(world.mesh(dp=-1), [[Shard(0)]], [(8, 16)] * 16)
+    optimizer = Muon(params, ns_steps=1)
+    train(optimizer, steps=[0])
+    with world.memory() as memory:
+        optimizer.step()
+    in_bfloat16 = 2 * sum(param.to_local().numel() for param in params)
+    assert memory.peak_bytes <= 2.2 * in_bfloat16
 
 
 @pytest.mark.ranks(4)

@@ -15,18 +15,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.core.optimizer.helpers import (
+    IMPLEMENTATIONS,
     FailingUpdate,
     assert_identical,
     assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     set_grads,
     swapped,
     train,
+    trained_twins,
     twins,
 )
-
-IMPLEMENTATIONS = [{}, {"foreach": True}, {"fused": True}]
 
 
 @pytest.mark.ranks(1)
@@ -81,8 +82,7 @@ def test_several_threads_round_alike(dtype, implementation, request):
         for _ in range(2)
     )
     swap = swapped(inner, swap_times=2)
-    train(plain, swap, steps=range(2))
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap, steps=range(2))
 
 
 def test_packed_neighbours_share_an_update():
@@ -90,9 +90,20 @@ def test_packed_neighbours_share_an_update():
         swap = swapped(AdamW(make_params([(64,)] * 40)), swap_times=2, packed_swap=packed)
         with FailingUpdate(()) as counter:
             train(swap, steps=[0])
-        return counter.count
+        return len(counter.names)
 
     assert operations(True) < operations(False) / 2
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_a_long_tensor_takes_one_update_in_each_partition(amsgrad):
+    plain, swap = twins(shapes=[(300, 200)], config={"swap_times": 2}, amsgrad=amsgrad)
+    train(plain, steps=[0])
+    set_grads(swap, 0)
+    with FailingUpdate(()) as seen:
+        swap.step()
+    assert seen.names.count("lerp_") == 2 < seen.names.count("addcdiv_")
+    assert_train_alike(plain, swap)
 
 
 def test_options_changed_between_steps_take_effect():
@@ -123,7 +134,7 @@ def failed_steps(arguments, config, turns):
     set_grads(swap, 1)
     with FailingUpdate(()) as counter:
         swap.step()
-    for turn in range(counter.count):
+    for turn in range(len(counter.names)):
         swap.load_state_dict(saved)
         set_grads(swap, 1)
         for param, (value, _) in zip(params_of(swap), before, strict=True):
@@ -158,8 +169,7 @@ def test_after_a_lasting_failure_the_next_step_does_what_is_left(arguments, conf
 
 
 def test_a_bad_option_can_be_corrected_and_the_step_repeated():
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     swap.param_groups[0]["eps"] = None
     with pytest.raises(TypeError):
         swap.step()
@@ -167,8 +177,7 @@ def test_a_bad_option_can_be_corrected_and_the_step_repeated():
     swap.param_groups[0]["eps"] = plain.param_groups[0]["eps"]
     swap.step()
     plain.step()
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_ctrl_c_waits_for_the_end_of_the_step():
@@ -178,8 +187,7 @@ def test_ctrl_c_waits_for_the_end_of_the_step():
                 signal.raise_signal(signal.SIGINT)
             return func(*args, **kwargs or {})
 
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     plain.step()
     with contextlib.ExitStack() as stack:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)

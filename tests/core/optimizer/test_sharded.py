@@ -16,6 +16,7 @@ from hyper_parallel.testing import CommMode, run_ranks
 from tests.core.optimizer.helpers import (
     MATRICES,
     assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     set_grads,
@@ -59,8 +60,7 @@ def test_torchs_muon_is_bit_identical(world, library):
         for _ in range(2)
     )
     swap = swapped(inner)
-    train(plain, swap, steps=range(2))
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap, steps=range(2))
 
 
 @pytest.mark.ranks(2)

@@ -11,10 +11,12 @@ from tests.core.optimizer.helpers import (
     MATRICES,
     assert_identical,
     assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     swapped,
     train,
+    trained_twins,
     twins,
 )
 
@@ -49,33 +51,28 @@ def test_resuming_through_plain_and_other_partitions_is_bit_identical(kind, argu
         if swap_times:
             current = swapped(current, swap_times=swap_times)
         current.load_state_dict(saved)
-    train(plain, current)
-    assert_same(plain, current)
+    assert_train_alike(plain, current)
 
 
 def test_the_wrapped_optimizer_still_saves_and_loads():
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     saved = through_a_file(swap.optimizer.state_dict())
     train(swap)
     swap.optimizer.load_state_dict(saved)
     for ours, theirs in zip(params_of(swap), params_of(plain), strict=True):
         ours.detach().copy_(theirs)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_old_checkpoints_with_other_dtypes_and_strides_load():
-    plain, swap = twins(shapes=[(40, 30), (3, 2)], fused=True)
-    train(plain, swap)
+    plain, swap = trained_twins(shapes=[(40, 30), (3, 2)], fused=True)
     saved = copy.deepcopy(plain.state_dict())
     del saved["param_groups"][0]["maximize"]
     for entry in saved["state"].values():
         entry["step"] = int(entry["step"])
         entry["exp_avg"] = entry["exp_avg"].double().T.contiguous().T
     swap.load_state_dict(saved)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_an_empty_state_resets_it():
@@ -84,8 +81,7 @@ def test_an_empty_state_resets_it():
     train(plain, swap)
     for optimizer in (plain, swap):
         optimizer.load_state_dict(empty)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 @pytest.mark.parametrize(
@@ -99,31 +95,27 @@ def test_an_empty_state_resets_it():
     ],
 )
 def test_a_refused_load_loses_nothing(spoil, message):
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     saved = swap.state_dict()
     saved["param_groups"][0]["lr"] = 7.0
     spoil(saved)
     train(plain, swap)
     with pytest.raises(ValueError, match=message):
         swap.load_state_dict(saved)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_running_out_of_host_memory_in_a_load_loses_nothing(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError
 
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     saved = swap.state_dict()
     train(plain, swap)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr(device, "pinned_empty", refuse)
         swap.load_state_dict(saved)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_a_deep_copy_trains_on_its_own():
@@ -134,6 +126,15 @@ def test_a_deep_copy_trains_on_its_own():
     assert_identical(params_of(clone), params_of(plain))
     assert_identical(clone.state_dict()["state"], plain.state_dict()["state"])
     assert_same(plain, swap)
+
+
+def test_amsgrad_may_be_switched_on_with_its_state():
+    plain, swap = trained_twins()
+    for optimizer in (plain, swap):
+        optimizer.param_groups[0]["amsgrad"] = True
+        for param, state in optimizer.state.items():
+            state["max_exp_avg_sq"] = torch.ones_like(param)
+    assert_train_alike(plain, swap)
 
 
 def test_what_a_trainer_adds_to_the_state_is_kept():

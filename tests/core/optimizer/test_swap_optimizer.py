@@ -21,19 +21,20 @@ from hyper_parallel import (
     validate_state_keys,
 )
 from tests.core.optimizer.helpers import (
+    IMPLEMENTATIONS,
     MATRICES,
     SHAPES,
     assert_identical,
     assert_same,
+    assert_train_alike,
     make_params,
     params_of,
     set_grads,
     swapped,
     train,
+    trained_twins,
     twins,
 )
-
-IMPLEMENTATIONS = [{}, {"foreach": True}, {"fused": True}]
 
 
 @pytest.mark.parametrize("packed", [True, False])
@@ -49,17 +50,16 @@ def test_adam_is_bit_identical_over_groups_and_dtypes(kind, implementation, pack
         return kind(groups, lr=0.1, weight_decay=0.2, **implementation)
 
     plain, swap = build(), swapped(build(), swap_times=7, packed_swap=packed)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 @pytest.mark.parametrize("kind", [Muon, torch.optim.Muon])
 @pytest.mark.parametrize("packed", [True, False])
 def test_muon_is_bit_identical(kind, packed):
-    plain, swap = twins(kind, MATRICES, config={"swap_times": 3, "packed_swap": packed}, lr=0.1)
-    train(plain, swap)
-    train(plain, swap, skip={2})
-    assert_same(plain, swap)
+    plain, swap = trained_twins(
+        kind, MATRICES, config={"swap_times": 3, "packed_swap": packed}, lr=0.1
+    )
+    assert_train_alike(plain, swap, skip={2})
 
 
 @given(
@@ -98,8 +98,7 @@ def test_strided_and_complex_parameters(implementation):
         optimizer.step()
         image = params_of(optimizer)[0]
         image.data = image.data.contiguous()
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_wrapping_after_some_steps_and_wrapping_again():
@@ -114,12 +113,10 @@ def test_wrapping_after_some_steps_and_wrapping_again():
 
 
 def test_add_param_group():
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     for optimizer in (plain, swap):
         optimizer.add_param_group({"params": make_params([(70, 9), (2,)]), "lr": 0.5})
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 @pytest.mark.parametrize("on_inner", [False, True])
@@ -197,19 +194,16 @@ def test_grad_scaler_unscales_and_skips_overflows(implementation):
     ids=["in place", "counter", "replaced", "merged", "data", "cleared"],
 )
 def test_edits_of_the_state_take_effect(edit):
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     for optimizer in (plain, swap):
         for state in optimizer.state.values():
             edit(state)
     assert_same(plain, swap)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_state_reads_as_ordinary_dicts():
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     for ours, theirs in zip(swap.state.values(), plain.state.values(), strict=True):
         assert isinstance(ours, dict)
         assert_identical([{**ours}, ours.copy(), copy.deepcopy(ours)], [theirs] * 3)
@@ -218,14 +212,12 @@ def test_state_reads_as_ordinary_dicts():
 
 
 def test_a_refused_step_changes_nothing():
-    plain, swap = twins()
-    train(plain, swap)
+    plain, swap = trained_twins()
     params_of(swap)[-1].grad = params_of(swap)[-1].grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse gradients"):
         swap.step()
     assert_same(plain, swap)
-    train(plain, swap)
-    assert_same(plain, swap)
+    assert_train_alike(plain, swap)
 
 
 def test_a_parameter_listed_twice_is_refused():

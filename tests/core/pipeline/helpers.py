@@ -52,6 +52,14 @@ def blocks(count):
     return [Block() for _ in range(count)]
 
 
+def tied_blocks(count, *users):
+    """The last block, and those at `users`, have the first one's weight."""
+    layers = blocks(count)
+    for position in (*users, -1):
+        layers[position].linear.weight = layers[0].linear.weight
+    return layers
+
+
 def data(world, rows=8, *middle):
     return torch.randn(2, rows, *middle, WIDTH, device=world.device).unbind()
 
@@ -124,11 +132,14 @@ class Case:
             (torch.stack(losses).mean() * weight).backward()
         return losses
 
+    def check_gradients(self):
+        assert_same_gradients(self.reference, self.schedule.module)
+
     def check_step(self, x, target):
         expected, losses = self.reference_step(x, target), []
         inputs = [x] if self.stages[0].is_first else []
         output = self.schedule.step(*inputs, target=target if self.is_last else None, losses=losses)
         with unwatched():
             torch.testing.assert_close(losses, expected if self.is_last else [])
-        assert_same_gradients(self.reference, self.schedule.module)
+        self.check_gradients()
         return output

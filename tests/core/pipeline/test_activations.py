@@ -14,7 +14,6 @@ from tests.core.pipeline.helpers import (
     WIDTH,
     Apply,
     Case,
-    assert_same_gradients,
     blocks,
     data,
     every_schedule,
@@ -120,7 +119,7 @@ def test_eval_between_steps(world, kind):
         with CommMode() as comm:
             output = case.schedule.eval(x, target=target, losses=losses)
         assert {record.phase for record in comm.records} == {"forward"}
-        assert_same_gradients(case.reference, case.schedule.module)
+        case.check_gradients()
         if case.is_last:
             whole = case.reference(x)
             expected = list(map(mse_loss, whole.tensor_split(4), target.tensor_split(4)))
@@ -146,7 +145,7 @@ def test_keyword_arguments_go_to_the_layers_that_take_them(world, kind):
     case.schedule.step(x, target=target, loss_kwargs={"reduction": "sum"}, **options)
     a, b, c, d = case.reference
     (mse_loss(d(c(b(a(x), **options)), **options), target, reduction="sum") / 4).backward()
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 @whole_and_split

@@ -28,6 +28,7 @@ from tests.core.pipeline.helpers import (
     blocks,
     data,
     every_schedule,
+    tied_blocks,
     whole_and_split,
 )
 
@@ -60,7 +61,7 @@ def test_fully_shard_gathers_and_reduces_each_unit_once_a_step(world, kind):
     for _ in range(2 if kind in (Schedule1F1B, ScheduleZBVZeroBubble) else 1):
         kinds = data_parallel_step(world, case, mesh)
         assert sorted(kinds) == ["all_gather"] * 2 + ["reduce_scatter"] * 2
-        assert_same_gradients(case.reference, case.schedule.module)
+        case.check_gradients()
 
 
 @whole_and_split
@@ -74,7 +75,7 @@ def test_fully_shard_with_a_frozen_stage_eval_and_a_refused_step(world, kind):
     with pytest.raises(ValueError, match="needs target="):
         case.schedule.step(x)
     data_parallel_step(world, case, mesh)
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 @pytest.mark.parametrize("shard", [fully_shard, fsdp.fully_shard], ids=["ours", "torch"])
@@ -85,7 +86,7 @@ def test_sharding_with_checkpointing_under_a_split_backward(world, shard):
     layers = [Apply(recomputed) for _ in range(4)]
     case, mesh = sharded_case(world, ScheduleZBVZeroBubble, layers, shard)
     data_parallel_step(world, case, mesh)
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 def test_accumulating_steps_without_gradient_sync(world):
@@ -94,34 +95,30 @@ def test_accumulating_steps_without_gradient_sync(world):
         for layer in case.schedule.module.children():
             layer.set_requires_gradient_sync(is_last)
         assert ("reduce_scatter" in data_parallel_step(world, case, mesh)) == is_last
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 def test_a_sharded_weight_tied_across_ranks_counts_once_in_the_norm(world):
-    layers = blocks(2)
-    layers[1].linear.weight = layers[0].linear.weight
-    case, mesh = sharded_case(world, Schedule1F1B, layers)
+    case, mesh = sharded_case(world, Schedule1F1B, tied_blocks(2))
     for _ in range(2):
         data_parallel_step(world, case, mesh)
     torch.testing.assert_close(
         clip_grad_norm_(case.schedule.module, 0.1, pp_group=mesh.get_group("pp")),
         nn.utils.clip_grad_norm_(case.reference.parameters(), 0.1),
     )
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 def test_one_sharded_unit_across_two_stages_of_a_rank(world):
-    layers, mesh = blocks(4), world.mesh(pp=2, dp=2)
-    layers[3].linear.weight = layers[0].linear.weight
-    case = Case(world, ScheduleZBVZeroBubble, layers, group=mesh.get_group("pp"))
+    mesh = world.mesh(pp=2, dp=2)
+    case = Case(world, ScheduleZBVZeroBubble, tied_blocks(4), group=mesh.get_group("pp"))
     fully_shard(list(case.schedule.module.children()), mesh=mesh["dp"])
     assert data_parallel_step(world, case, mesh) == ["all_gather", "reduce_scatter"]
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 def test_a_tied_weight_sharded_on_one_rank_only(world):
-    layers, mesh = blocks(2), world.mesh(pp=2, dp=2)
-    layers[1].linear.weight = layers[0].linear.weight
+    layers, mesh = tied_blocks(2), world.mesh(pp=2, dp=2)
     case = Case(world, Schedule1F1B, layers, group=mesh.get_group("pp"))
     if case.is_last:
         fully_shard(layers[1], mesh=mesh["dp"])

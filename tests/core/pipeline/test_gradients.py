@@ -4,9 +4,7 @@ import random
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint import state_dict as sd
 
 from hyper_parallel.core import pipeline
 from hyper_parallel.core.pipeline import Action, Kind, PipelineSchedule
@@ -16,11 +14,11 @@ from tests.core.pipeline.helpers import (
     WIDTH,
     Apply,
     Case,
-    assert_same_gradients,
     blocks,
     data,
     every_schedule,
     random_plan,
+    tied_blocks,
     whole_and_split,
 )
 
@@ -55,7 +53,7 @@ def test_two_steps_give_twice_the_gradient(world, kind):
     case.reference_step(x, target, weight=2)
     for _ in range(2):
         case.schedule.step(x, target=target)
-    assert_same_gradients(case.reference, case.schedule.module)
+    case.check_gradients()
 
 
 @pytest.mark.parametrize(
@@ -75,37 +73,11 @@ def test_frozen_stages(world, kind, frozen):
 @pytest.mark.ranks(1, 2, sanitize=True)
 def test_tied_weights_over_two_steps(world, kind):
     """The ends share a rank under a V and not round a ring; layers 0, 1 and 3 mix both."""
-    layers = blocks(4)
-    layers[3].linear.weight = layers[0].linear.weight
+    layers = tied_blocks(4)
     layers[3].norm = layers[1].norm = layers[0].norm
     case = Case(world, kind, layers)
     for _ in range(2):
         case.check_step(*data(world))
-
-
-@pytest.mark.parametrize("order", [1, -1], ids=["together then apart", "apart then together"])
-@pytest.mark.ranks(2)
-def test_a_tied_weights_optimizer_state_loads_under_another_layout(world, order):
-    options = sd.StateDictOptions(flatten_optimizer_state_dict=True)
-
-    def trainer(kind):
-        layers = blocks(4)
-        layers[3].linear.weight = layers[0].linear.weight
-        case = Case(world, kind, layers)
-        return case, (case.schedule.module, torch.optim.Adam(case.schedule.module.parameters()))
-
-    kinds = [pipeline.ScheduleZBVZeroBubble, pipeline.Schedule1F1B]
-    (case, saved), (_, loaded) = map(trainer, kinds[::order])
-    case.check_step(*data(world))
-    saved[1].step()
-    state = sd.get_optimizer_state_dict(*saved, options=options)
-    dcp.save(pipeline.under_every_name(saved[0], state), checkpoint_id=world.tmp_path)
-    state = sd.get_optimizer_state_dict(*loaded, options=options)
-    dcp.load(state, checkpoint_id=world.tmp_path)
-    sd.set_optimizer_state_dict(*loaded, state, options=options)
-    for name, weight in loaded[0].named_parameters():
-        expected = case.reference.get_parameter(name).grad / 10
-        torch.testing.assert_close(loaded[1].state[weight]["exp_avg"], expected)
 
 
 @pytest.mark.ranks(2, sanitize=True)
@@ -136,6 +108,20 @@ def test_tied_copies_start_and_stay_bit_identical(world):
 def test_weight_gradients_alias_neither_each_other_nor_one_in_flight(world, kind):
     layers = [Apply(lambda linear, x: x + linear.weight[None]) for _ in range(8)]
     Case(world, kind, layers).check_step(*data(world, 4, WIDTH))
+
+
+@whole_and_split
+@pytest.mark.ranks(2)
+def test_weights_that_a_later_microbatch_is_the_first_to_use(world, kind):
+    def from_the_second_on(linear, x):
+        linear.calls = getattr(linear, "calls", 0) + 1
+        return x + linear.bias[None] + linear.other[None] if linear.calls > 1 else x
+
+    layers = [Apply(from_the_second_on) for _ in range(4)]
+    for layer in layers:
+        layer.linear.other = nn.Parameter(torch.ones(WIDTH))
+    layers[0].register_forward_pre_hook(lambda layer, args: args[0] @ layer.linear.weight)
+    Case(world, kind, layers).check_step(*data(world, 4))
 
 
 @every_schedule

@@ -1,6 +1,7 @@
 """Ties survive a split made by hand, with no labels."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from hyper_parallel import PipelineStage, Schedule1F1B, ScheduleZBVZeroBubble, fully_shard
-from hyper_parallel.core.pipeline import ScheduleError, tie_watch
-from hyper_parallel.core.pipeline.tie_watch import LooseEnds, join_ends, loose_ends
+from hyper_parallel.core.pipeline import ScheduleError, label_layers, tie_watch, tie_weight
+from hyper_parallel.core.pipeline.loose_ends import Ends, held_ends, join_ends
 from hyper_parallel.testing import CommMode
 from tests.core.pipeline.helpers import WIDTH, assert_same_gradients, data
 
@@ -19,6 +20,15 @@ def linears(count, *ties):
     for first, second in ties:
         layers[second].weight = layers[first].weight
     return nn.Sequential(*layers)
+
+
+def loose_ends(layers):
+    held = held_ends({f"stage0.{position}": layer for position, layer in enumerate(layers)})
+    return [ends for ends, _ in held if len(ends.held) < ends.size]
+
+
+def halves(model, rank):
+    return {rank: model[2 * rank : 2 * rank + 2]}
 
 
 def check(world, reference, parts, kind=Schedule1F1B):
@@ -42,8 +52,8 @@ def check(world, reference, parts, kind=Schedule1F1B):
 @pytest.mark.ranks(2, sanitize=True)
 def test_slices_of_a_whole_model(world, ties, crossing):
     reference = linears(4, *ties).to(world.device)
-    part = copy.deepcopy(reference)[2 * world.rank : 2 * world.rank + 2]
-    check(world, reference, {world.rank: part}).assert_counts(send=2 + crossing, recv=2 + crossing)
+    comm = check(world, reference, halves(copy.deepcopy(reference), world.rank))
+    comm.assert_counts(send=2 + crossing, recv=2 + crossing)
 
 
 @pytest.mark.ranks(2)
@@ -58,12 +68,102 @@ def test_a_pruned_and_sharded_copy_for_each_stage(world):
     check(world, reference, parts, ScheduleZBVZeroBubble)
 
 
+class Around(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.inner = layer
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
+def listed_twice(model):
+    model[3] = model[0]
+
+
+def inserted_twice(model):
+    del model[3]
+    model.insert(3, model[0])
+
+
+def inside_another_layer(model):
+    model[3] = Around(model[0])
+
+
+def inside_two_layers(model):
+    model[0] = Around(model[0])
+    model[2] = Around(nn.Identity())
+    model[2].inner = model[0].inner
+
+
+def weight_alone(model):
+    model[3].weight = model[0].weight
+
+
+def labelled_at_one_end(model):
+    weight_alone(model)
+    tie_weight(model[0], "weight", key="ends")
+
+
+def labelled_and_untied(model):
+    weight_alone(model)
+    label_layers(model)
+    model[3].weight = nn.Parameter(model[0].weight + 1)
+    label_layers(model)
+
+
+@pytest.mark.parametrize("prunes", [False, True], ids=["sliced", "pruned"])
 @pytest.mark.ranks(2)
-def test_a_layer_that_is_listed_twice(world):
-    a, b, c = linears(3).to(world.device)
-    reference = nn.Sequential(a, b, c, a)
-    part = copy.deepcopy(reference)[2 * world.rank : 2 * world.rank + 2]
+def test_ways_to_tie_a_copied_or_emptied_model(world, prunes):
+    def emptied(model):
+        values = model.state_dict()
+        model.to_empty(device=world.device).load_state_dict(values)
+        return model
+
+    ties = listed_twice, inserted_twice, inside_another_layer, inside_two_layers, weight_alone
+    for tie in (*ties, labelled_at_one_end, labelled_and_untied):
+        reference = linears(4).to(world.device)
+        model = emptied(copy.deepcopy(reference)) if prunes else copy.deepcopy(reference)
+        tie(reference), tie(model)
+        parts = halves(model, world.rank)
+        if prunes:
+            for other in {0, 1, 2, 3} - {2 * world.rank, 2 * world.rank + 1}:
+                model[other] = nn.Identity()
+            parts = {world.rank: model}
+        check(world, reference, parts)
+
+
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.net = nn.Sequential(self.linear, nn.Tanh())
+
+
+@pytest.mark.ranks(2)
+def test_aliases_in_blocks_that_are_alike_are_not_tied(world):
+    blocks = nn.ModuleList([Aliased(), Aliased()]).to(world.device)
+    reference = copy.deepcopy(nn.Sequential(*(block.net for block in blocks)))
+    part = nn.Sequential(
+        *(b.net if i == world.rank else nn.Identity() for i, b in enumerate(blocks))
+    )
     check(world, reference, {world.rank: part})
+
+
+@pytest.mark.ranks(2)
+def test_a_tie_in_doubt_is_an_error_until_it_is_declared(world):
+    def schedule(part):
+        return Schedule1F1B(PipelineStage(part, world.rank, 2), 2)
+
+    model = linears(3, (0, 2))
+    with pytest.raises(ScheduleError, match="unclear which to which"):
+        schedule(model if world.rank else model[:1])  # one rank has kept both ends
+    own = Aliased()
+    with pytest.raises(ScheduleError, match="unclear which to which"):
+        schedule(own.net)
+    for name in ("weight", "bias"):
+        tie_weight(own.linear, name, key=f"{name} of {world.rank}")
+    schedule(own.net)
 
 
 @pytest.mark.ranks(2)
@@ -81,7 +181,7 @@ def test_equal_layers_and_weights_taken_over_are_not_tied(world):
 def test_untying_retying_and_swapping():
     model = linears(3, (0, 2)).to_empty(device="meta")
     model[2].weight = model[0].weight
-    assert [ends[2:] for ends, _ in loose_ends(model[2:])] == [(2, (1,))]
+    assert [(ends.size, ends.held) for ends in loose_ends(model[2:])] == [(2, (1,))]
     assert not loose_ends(model)
     model[2].weight = nn.Parameter(model[0].weight.clone())
     model[1], model[2] = model[2], model[1]
@@ -94,18 +194,29 @@ def test_a_model_built_before_the_import():
     for layer in model:
         vars(layer).pop(tie_watch.ENDS, None)
         vars(layer).pop(tie_watch.REPEATS, None)
+        tie_watch._parents[id(layer)].clear()
     tie_watch._holders.clear()
     tie_watch._catch_up()
-    assert [ends.held for ends, _ in loose_ends(model[1:3])] == [(None,), (None,), (1,)]
+    assert [ends.held for ends in loose_ends(model[1:3])] == [(None,), (None,), (1,)]
 
 
 def test_ranks_that_built_different_numbers_of_models():
     def ends(*pairs):
-        return [LooseEnds("a = b", serial, 2, (position,)) for serial, position in pairs]
+        return [Ends("a = b", serial, 2, (position,)) for serial, position in pairs]
 
     assert list(join_ends(ends((0, 0), (1, 1))).values()) == ["a = b #0"] * 2
     with pytest.raises(ScheduleError, match=r"tied across stages \(a = b\).*label_layers"):
         join_ends(ends((0, 0), (1, 0), (1, 1), (2, 1)))
+
+
+def test_the_watch_lets_odd_modules_be():
+    ring = Around(linears(2, (0, 1)))
+    ring.inner[0].owner = ring
+    assert copy.deepcopy(ring).inner[1].weight.equal(ring.inner[0].weight)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated
+        scripted = torch.jit.script(linears(2, (0, 1)))
+        assert copy.deepcopy(Around(scripted)).cpu()(torch.ones(WIDTH)).shape == (WIDTH,)
 
 
 def test_a_watched_model_is_saved_as_plain_data(tmp_path):
