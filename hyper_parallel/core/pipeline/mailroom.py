@@ -1,6 +1,14 @@
-"""All the packets of one rank's program, whether or not they leave the rank."""
+"""All the packets of one rank's program, whether or not they leave the rank.
+
+Note [Batches]
+Posting costs as much as a small layer, so a send shares its batch with the receive just before or
+after it. Two receives never share one, since taking the first would wait for the second. A receive
+whose shapes are known is posted a turn early, to overlap compute. That never blocks, and keeps any
+order that matters, so the verifier's proof still holds.
+"""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 from hyper_parallel.core.pipeline.actions import Message
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
@@ -15,9 +23,11 @@ class Mailroom:
     def __init__(self, program: Program, home: Mapping[int, int], port: Port) -> None:
         self.program, self.home, self.port = program, home, port
         self._order = posting_order(program)
-        # gloo leaves a send to a thread of its own, which may wait long for a core, unless the
-        # receive is there first. Nothing blocks on gloo, so there a receive may pass a send.
-        self._lookahead = 3 if self._order and not port.keeps_order else 1
+        self._lookahead, self._just_before_send = 1, _receives_just_before_sends(program)
+        if self._order and not port.keeps_order:
+            # gloo leaves a send to a thread of its own, which may wait long for a core, unless the
+            # receive is there first. It has no batches and nothing blocks, so receives pass sends.
+            self._lookahead, self._just_before_send = 3, set()
         self._senders: dict[tuple[int, int], Sender] = {}
         self._receivers: dict[tuple[int, int], Receiver] = {}
         for move, (source, target, _) in self._order:
@@ -33,6 +43,7 @@ class Mailroom:
         self._link_breaks: dict[tuple[int, int], list[int]] = {}
         self._done = 0  # how far the program is in `_order`
         self._early: set[Message] = set()
+        self._is_batch_full = False
         self._paired: Message | None = None
         self._overdue: Message | None = None
         self._ready: dict[tuple[int, int, int], Result] = {}
@@ -60,22 +71,24 @@ class Mailroom:
             self._send(message)
         elif message not in self._early:
             self._receive(message)
-            self.port.flush()  # alone, so that taking it waits for no later message
-        self._paired = message if self._receive_early() and move is Move.SEND else None
+            if message in self._just_before_send:
+                self._is_batch_full = True
+                return
+        if is_alone := move is Move.RECEIVE or self._is_batch_full:
+            self._is_batch_full = False
+            self.port.flush()
+        self._paired = message if self._receive_early(is_alone) and not is_alone else None
         self.port.flush()
         if self._overdue:
             self._retire(self._overdue)
             self._overdue = None
 
-    def _receive_early(self) -> bool:
-        """Post the next receives now: they overlap compute, and share the batch of a send.
-
-        This never blocks, and keeps any order that matters, so the verifier's proof still holds.
-        """
+    def _receive_early(self, is_alone: bool) -> bool:
         count = len(self._early)
         for move, message in self._order[self._done : self._done + self._lookahead]:
             if move is Move.RECEIVE and message not in self._early:
-                if not self._receivers[message[:2]].knows(message.microbatch):
+                waits_for_send = is_alone and message in self._just_before_send
+                if waits_for_send or not self._receivers[message[:2]].knows(message.microbatch):
                     break
                 self._receive(message)
                 self._early.add(message)
@@ -95,3 +108,12 @@ class Mailroom:
 
     def _retire(self, message: Message) -> None:
         self._senders[message[:2]].retire(message.microbatch)
+
+
+def _receives_just_before_sends(program: Program) -> set[Message]:
+    return {
+        first.message
+        for first, second in pairwise(program)
+        if isinstance(first, Transfer) and isinstance(second, Transfer)
+        if (first.move, second.move) == (Move.RECEIVE, Move.SEND)
+    }
