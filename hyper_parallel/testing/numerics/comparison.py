@@ -11,11 +11,13 @@ from hyper_parallel.testing.numerics import gates
 from hyper_parallel.testing.numerics.alignment import Activation, counterpart
 from hyper_parallel.testing.numerics.diagnosis import diagnose, factor
 from hyper_parallel.testing.numerics.divergence import exchange
+from hyper_parallel.testing.numerics.drift import OutputDrift, output_drift
 from hyper_parallel.testing.numerics.floors import MODULE_FLOOR, root_mean_square
 from hyper_parallel.testing.numerics.naming import with_parents
-from hyper_parallel.testing.numerics.precision import dtype_rtol
+from hyper_parallel.testing.numerics.precision import dtype_rtol, policy_rtol
 from hyper_parallel.testing.numerics.recording import Output, Place, Recording
 from hyper_parallel.testing.numerics.tensors import difference, distance, norm, read
+from hyper_parallel.testing.numerics.updates import drift_rtol
 
 
 class Verdict(NamedTuple):
@@ -65,13 +67,17 @@ class Comparison:
         self.passes = min((len(held.outputs[place]) for place in self.places), default=1)
         self.split = self._batch_is_split()
         firsts = [calls[0].value for run in (held, wanted) for calls in run.outputs.values()]
-        precision = max((dtype_rtol(value.dtype) for value in firsts), default=0.0)
+        found = [dtype_rtol(value.dtype) for value in firsts]
+        precision = max([*found, *map(policy_rtol, held.modules.values())], default=0.0)
         data = [norm(read(calls[0].value)) for calls in list(wanted.outputs.values())[:4]]
         precisions, splits, datas = zip(
             *exchange((precision, self.split, data)).values(), strict=True
         )
         self.rtol, self.atol = max(precisions) if rtol is None else rtol, atol
         self.defaults = rtol is None and atol is None
+        self.drift = OutputDrift(0.0, {})
+        if self.defaults:
+            self.drift = output_drift(wanted.model, held.model, self.rtol)
         # Otherwise a parameter's gradient depends on a reduction that may be yet to come.
         self.one_batch = not any(splits) and all(other == data for other in datas)
         self.group_sizes = [size for size in range(1, len(splits) + 1) if len(splits) % size == 0]
@@ -93,15 +99,27 @@ class Comparison:
         )
         return [p.shape for p in ours] != [p.shape for p in theirs]
 
-    def _judge(
+    def _allowed(self, expected: torch.Tensor, around: list[torch.Tensor], drift: float) -> float:
+        """`expected` has at least the noise of the tensors `around` it."""
+        rtol = self.rtol + drift_rtol(drift)
+        floor = MODULE_FLOOR * rtol * root_mean_square(around) * math.sqrt(expected.numel())
+        return (floor if self.atol is None else self.atol) + rtol * norm(expected)
+
+    def _judge_output(
+        self, name: str, actual: torch.Tensor, expected: torch.Tensor, whole: torch.Tensor
+    ) -> str:
+        # Drift moves outputs less than gradients.
+        allowed = self._allowed(expected, [whole], self.drift.matrices / 4)
+        allowed += 2 * self.drift.offsets.get(name, 0.0) * math.sqrt(expected.numel())
+        right = distance(actual, expected) <= allowed
+        return "" if right else diagnose(actual, expected, allowed, self.group_sizes)
+
+    def _judge_gradient(
         self, actual: torch.Tensor, expected: torch.Tensor, around: list[torch.Tensor], turn: float
     ) -> str:
-        """`expected` has at least the noise of the tensors `around` it."""
-        typical = root_mean_square(around)
-        floor = MODULE_FLOOR * self.rtol * typical * math.sqrt(expected.numel())
-        allowed = (floor if self.atol is None else self.atol) + self.rtol * norm(expected)
+        allowed = self._allowed(expected, around, self.drift.matrices)
         error = distance(actual, expected)
-        if turn and allowed < error < math.inf:
+        if allowed < error < math.inf:
             parts = gates.split_error(difference(actual, expected), expected)
             error = parts.beyond(turn, norm(expected))
         return "" if error <= allowed else diagnose(actual, expected, allowed, self.group_sizes)
@@ -122,7 +140,7 @@ class Comparison:
                 expected = whole
                 if not (paired and complete):
                     expected = counterpart(part, [whole] if paired else calls, self.rtol, paired)
-                complaint = self._judge(part.value, expected.value, [whole.value], 0.0)
+                complaint = self._judge_output(place[0], part.value, expected.value, whole.value)
                 as_wide = part.value.shape[-1:] == whole.value.shape[-1:]
                 term = norm(part.value) if as_wide and self._cut_by_hand(place[0]) else None
                 yield Verdict(False, original.time, place, "", complaint, term)
@@ -147,7 +165,7 @@ class Comparison:
                 if 0 < scale < math.inf:
                     scales[run] = scale
             gradient = part.gradient / scales.get(run, 1.0)
-            complaint = self._judge(gradient, expected.gradient, [whole.gradient], turn)
+            complaint = self._judge_gradient(gradient, expected.gradient, [whole.gradient], turn)
             yield Verdict(True, time, place, "", complaint)
 
     def _parameter_verdicts(self, turn: float) -> Iterator[Verdict]:
@@ -159,7 +177,7 @@ class Comparison:
             time = max(output.gradient_time for output in self.wanted.outputs[place])
             around = [expected for _, expected in pairs.values()]
             for key, pair in pairs.items():
-                yield Verdict(True, time, place, key, self._judge(*pair, around, turn))
+                yield Verdict(True, time, place, key, self._judge_gradient(*pair, around, turn))
 
 
 def _flipped(match: Match) -> float:

@@ -66,12 +66,16 @@ def list_entries(model: Any, optimizer: Any, like: list[Entry] | None = None) ->
     for key, _, _ in like or ():
         if key.state_key:
             state_keys[key.name].append(key.state_key)
+    buffers = {key.name for key, _, _ in like or () if key.role == "buffer"}
     entries = []
     for role, name, tensor in named:
         if not is_held(tensor):
             continue
+        # A state dict has buffers among its values, and no gradients.
+        role = "buffer" if name in buffers else role
         entries.append(Entry(Key(name, role), tensor, tensor))
-        if role == "value" and tensor.is_leaf:
+        trainable = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+        if role == "value" and tensor.is_leaf and (trainable or tensor.grad is not None):
             entries.append(Entry(Key(name, "gradient"), tensor.grad, tensor))
         state = states.get(id(tensor))
         if state is None:

@@ -57,6 +57,7 @@ class Recording(contextlib.ExitStack):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        self.model = model
         self.outputs: dict[Place, list[Output]] = defaultdict(list)
         self.modules: dict[str, nn.Module] = {}
         self._clock = itertools.count(1)

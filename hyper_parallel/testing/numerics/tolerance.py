@@ -131,7 +131,8 @@ class Tolerance:
         default = self._default_rtol(entry)
         rtol = default if self.rtol is None else self.rtol
         floor = self.reference.floor(key) * math.sqrt(expected.numel())
-        allowed = (min(rtol, default) * floor if self.atol is None else self.atol) + rtol * size
+        allowed = min(rtol, default) * floor if self.atol is None else self.atol
+        allowed += rtol * size if size else 0.0  # `rtol` may be infinite.
         fingerprint = norm(actual), float(actual.nan_to_num().sum())
         update = self.reference.updates.get(key.name) if key.role == "value" else None
         family = update.family if update else None

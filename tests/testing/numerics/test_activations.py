@@ -18,7 +18,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel.testing import compare_activations
-from tests.testing.numerics.helpers import backward, diverges, mlp, own_rows, transformer
+from tests.testing.numerics.helpers import (
+    backward,
+    diverges,
+    mlp,
+    optimizers_for,
+    own_rows,
+    train,
+    transformer,
+)
 
 
 def run_both(reference, model, batch, rows=None, microbatches=1):
@@ -45,6 +53,20 @@ def test_the_first_wrong_output_or_gradient(dtype, microbatches):
     model[1].k.weight.data *= 2
     with diverges(r"1\.k: on rank 0, the output is [12]\.\d\d times.*test_activations.py"):
         run_both(reference, model, batch, microbatches=microbatches)
+
+
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_after_steps_only_a_right_models_drift_is_allowed_for(name):
+    reference, model = transformer()
+    batches = torch.randn(5, 8, 5, 16)
+    train(reference, optimizers_for(reference, name, speed=3), batches[1:])
+    train(model, optimizers_for(model, name, speed=3), batches[1:], microbatches=4)
+    with diverges("0"), compare_activations(reference, model, rtol=1e-4):
+        reference(batches[0]), model(batches[0])
+    run_both(reference, model, batches[0])
+    model[1].v.bias.data += 0.2
+    with diverges(r"1\.v: on rank 0, the output"):
+        run_both(reference, model, batches[0])
 
 
 def test_a_scaled_loss_and_swapped_rows():

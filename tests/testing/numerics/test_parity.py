@@ -47,6 +47,7 @@ def test_unusual_values():
     usual = [torch.tensor([-torch.inf, 1]), torch.randn(3, dtype=torch.cfloat), torch.ones(0, 2)]
     usual += [torch.eye(2).to_sparse(), torch.tensor([True, False])]
     assert_parity(usual, [tensor.clone() for tensor in usual])
+    assert_parity(torch.zeros(2), torch.zeros(2), rtol=torch.inf)
     with diverges("tensor.*the reference has NaN"):
         assert_parity(*torch.full((2, 3), torch.nan))
     with diverges("tensor.*the reference is all zeros"):
@@ -76,6 +77,16 @@ def test_names_see_through_wrappers_and_must_all_be_found():
         assert_parity(reference, model[:3])
     with diverges(r"3\.weight: on rank 0, and not in the reference"):
         assert_parity(reference[:3], model)
+
+
+def test_a_state_dict_has_values_and_buffers():
+    reference = nn.BatchNorm1d(3)
+    backward(reference, torch.randn(4, 3))
+    state = copy.deepcopy(reference.state_dict())
+    assert_parity(reference, state)
+    state["running_var"] *= 2
+    with diverges("running_var: on rank 0, the buffer is 2.00 times"):
+        assert_parity(reference, state)
 
 
 @pytest.mark.parametrize(
