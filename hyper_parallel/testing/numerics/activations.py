@@ -22,6 +22,7 @@ def compare_activations(
     reference: Any, model: Any, *, rtol: float | None = None, atol: float | None = None
 ) -> Iterator[None]:
     """Run both models inside. On leaving, raise `Divergence` on every rank if they differed."""
+    __tracebackhide__ = True
     check_tolerances(rtol=rtol, atol=atol)
     site = user_site()
     with Recording(reference) as wanted, Recording(model) as held:

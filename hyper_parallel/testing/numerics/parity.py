@@ -42,6 +42,7 @@ def assert_parity(
     `atol + rtol * norm(reference)`. With `optimizers=(reference's, model's)`, so must their
     state. A rank may hold only part of the model.
     """
+    __tracebackhide__ = True
     precision.check_tolerances(rtol=rtol, atol=atol)
     if optimizers is not None and not (
         isinstance(optimizers, tuple | list) and len(optimizers) == 2

@@ -32,6 +32,7 @@ def assert_replicated(tensor_or_module: Any, group: Any = None, *, gradients: bo
     A module stands for its parameters and buffers, and with `gradients` for those too. Of a
     DTensor, the ranks that hold the same shard are compared.
     """
+    __tracebackhide__ = True
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f"this mesh has {group.ndim} axes: pass one, as in mesh['dp']")

@@ -15,6 +15,8 @@ from hyper_parallel.testing.findings import name_ranks, spans
 
 _HERE = Path(__file__).parent
 _TERMINAL_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# Control codes, overrides of the writing direction, and lone surrogates.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0e-\x1f\x7f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def human_bytes(count: float) -> str:
@@ -66,7 +68,7 @@ _TEMPLATES.filters.update(
 def render(template: str, **context: Any) -> str:
     """Fill one of this folder's templates. In HTML, every value is escaped."""
     page = _TEMPLATES.get_template(template).render(context)
-    return page.encode(errors="backslashreplace").decode()  # lone surrogates cannot be written
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], page)
 
 
 def write_page(path: Path, template: str, **context: Any) -> None:

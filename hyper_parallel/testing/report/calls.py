@@ -1,6 +1,7 @@
 """Calls in words: which ones a finding points at, and what each rank did up to there."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,14 @@ Lane = dict[int, TracedCall]
 
 
 class Culprit(NamedTuple):
-    """A piece of evidence, and the index of its call. A line that is no call has None."""
+    """A piece of evidence, and the index of its call. A line that is no call has None.
+
+    `odd` is false for the crowd: what most ranks did, where some did otherwise.
+    """
 
     evidence: Evidence
     position: int | None
+    odd: bool
 
 
 class Row(NamedTuple):
@@ -52,15 +57,21 @@ def describe(call: TracedCall) -> str:
 
 def find_culprits(trace: TestTrace) -> list[Culprit]:
     """Match each piece of evidence with its rank's latest call from that line, unfinished first."""
+    rows = trace.finding.evidence if trace.finding else []
+    by_line, by_action = Counter(e.site for e in rows), Counter(e[1:] for e in rows)
+    crowds = [(by_line[e.site], by_action[e[1:]]) for e in rows]
+    largest = max(crowds) if len(set(crowds)) > 1 else None
     culprits = []
-    for evidence in trace.finding.evidence if trace.finding else ():
+    for evidence, crowd in zip(rows, crowds, strict=True):
         if 0 <= evidence.rank < len(trace.calls):
             matches = [
                 (call.end is None, position)
                 for position, call in enumerate(trace.calls[evidence.rank])
                 if call.site == evidence.site
             ]
-            culprits.append(Culprit(evidence, max(matches)[1] if matches else None))
+            culprits.append(
+                Culprit(evidence, max(matches)[1] if matches else None, crowd != largest)
+            )
     return culprits
 
 
@@ -68,7 +79,7 @@ def last_calls(trace: TestTrace, culprits: Sequence[Culprit]) -> list[Lane]:
     """Each rank's marked calls, and the few up to the last of them or, with none, to its end."""
     lanes = []
     for rank, calls in enumerate(trace.calls):
-        marked = {p for evidence, p in culprits if evidence.rank == rank and p is not None}
+        marked = {p for evidence, p, _ in culprits if evidence.rank == rank and p is not None}
         stop = min(max(marked, default=len(calls)) + 1 + CALLS_AFTER_FINDING, len(calls))
         shown = sorted(marked.union(range(max(stop - LISTED_CALLS, 0), stop)))
         lanes.append({position: calls[position] for position in shown})
@@ -77,15 +88,27 @@ def last_calls(trace: TestTrace, culprits: Sequence[Culprit]) -> list[Lane]:
 
 def list_calls(lanes: Sequence[Lane], culprits: Sequence[Culprit]) -> list[Listing]:
     """Ranks that did the same share a listing, and the odd ones lead."""
-    marked = {(evidence.rank, position) for evidence, position in culprits}
+    marked = {(evidence.rank, position) for evidence, position, _ in culprits}
+    odd = {culprit.evidence.rank for culprit in culprits if culprit.odd}
     folded: dict[tuple[Row, ...], list[int]] = {}
     for rank, lane in enumerate(lanes):
         if lane:
             folded.setdefault(_rows(rank, lane, marked), []).append(rank)
+    # Ranks that differ only in their groups and peers are no odder than each other.
+    alike = Counter(_outline(rows) for rows, ranks in folded.items() for _ in ranks)
     return sorted(
         (Listing(ranks, rows) for rows, ranks in folded.items()),
-        key=lambda listing: (not any(row.marked for row in listing.rows), len(listing.ranks)),
+        key=lambda listing: (
+            odd.isdisjoint(listing.ranks),
+            not any(row.marked for row in listing.rows),
+            alike[_outline(listing.rows)],
+            len(listing.ranks),
+        ),
     )
+
+
+def _outline(rows: tuple[Row, ...]) -> tuple[Row, ...]:
+    return tuple(row._replace(text="") for row in rows)
 
 
 def _rows(rank: int, lane: Lane, marked: set[tuple[int, int | None]]) -> tuple[Row, ...]:

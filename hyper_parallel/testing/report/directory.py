@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from hyper_parallel.testing.findings import KINDS
 from hyper_parallel.testing.pages import write_page, write_style_sheet
 from hyper_parallel.testing.report.calls import find_culprits, last_calls, list_calls
 from hyper_parallel.testing.report.timeline import Timeline
@@ -42,6 +43,7 @@ def save_trace(directory: str | os.PathLike[str], trace: TestTrace) -> None:
     page = Path(directory, f"ranks-{digest[:16]}.html")
     kinds, lines = tabulate(trace.calls)
     culprits = find_culprits(trace)
+    kind = trace.finding.kind if trace.finding else trace.kind
     summary = {
         "page": page.name,
         "nodeid": trace.nodeid,
@@ -49,7 +51,7 @@ def save_trace(directory: str | os.PathLike[str], trace: TestTrace) -> None:
         "size": trace.size,
         "backend": trace.backend,
         "duration": trace.duration,
-        "finding": trace.finding.kind if trace.finding else "",
+        "finding": kind if kind in KINDS else "",
         "calls": sum(row.calls for row in kinds),
         "nbytes": sum(row.nbytes for row in kinds),
     }

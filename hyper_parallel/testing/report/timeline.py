@@ -35,6 +35,7 @@ class Mark(NamedTuple):
     top: int
     width: float
     title: str
+    odd: bool
 
 
 class Timeline:
@@ -54,7 +55,7 @@ class Timeline:
         self.unfinished = any(call.end is None for call in everything)
         self.merged = len(everything) > MOST_SEPARATE_BARS
 
-        marked = {culprit.evidence.rank for culprit in culprits}
+        marked = {culprit.evidence.rank for culprit in culprits if culprit.odd}
         stride = math.ceil(LABEL_HEIGHT / self.lane_height)
         self.tracks = [
             Track(rank, rank * self.lane_height, rank % stride == 0, rank in marked)
@@ -62,7 +63,8 @@ class Timeline:
         ]
         draw = self._merged_bars if self.merged else self._separate_bars
         self.bars = [bar for track in self.tracks for bar in draw(track, lanes[track.rank])]
-        self.marks = [self._mark(culprit, lanes[culprit.evidence.rank]) for culprit in culprits]
+        odd_on_top = sorted(culprits, key=lambda culprit: culprit.odd)
+        self.marks = [self._mark(culprit, lanes[culprit.evidence.rank]) for culprit in odd_on_top]
 
     @property
     def ticks(self) -> list[tuple[float, float]]:
@@ -115,7 +117,7 @@ class Timeline:
             yield Bar(kind, unfinished, path, title + ", never completed" * unfinished)
 
     def _mark(self, culprit: Culprit, lane: Lane) -> Mark:
-        (rank, action, site), position = culprit
+        (rank, action, site), position, odd = culprit
         left, width = (self.width - 12, 10) if position is None else self._extent(lane[position])
         title = f"rank {rank}: {action}\n{site or ''}".rstrip()
-        return Mark(round(left - 2, 1), rank * self.lane_height, round(width + 4, 1), title)
+        return Mark(round(left - 2, 1), rank * self.lane_height, round(width + 4, 1), title, odd)

@@ -36,3 +36,5 @@ class TestTrace:
     message: str = ""
     finding: Finding | None = None
     calls: Sequence[Sequence[TracedCall]] = ()
+    # The kind of failure. A divergence has one, and no `finding`: it is a rank's own exception.
+    kind: str | None = None

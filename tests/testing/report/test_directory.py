@@ -38,8 +38,14 @@ def test_the_index_leads_with_failures_and_links_to_each_page(tmp_path):
     assert "No communication" in silent and "needs 8 devices" in unrun
 
 
+def test_the_index_names_a_divergence_and_no_other_exception(tmp_path):
+    traces = (trace([[]], kind[0], "failed", kind=kind) for kind in ("divergence", "error"))
+    index, _ = publish(tmp_path, *traces)
+    assert re.findall(r'"fault">(.*)', index) == ["divergence", ""]
+
+
 def test_names_and_messages_stay_text(tmp_path):
-    text = '<script>"&\udcff{{ 6 * 7 }}'
+    text = '<script>"&\udcff\u202e\0{{ 6 * 7 }}'
     site = Site(text, 1, text)
     finding = Finding("race", text, [Evidence(0, text, site)])
     calls = [[call("send", 4, site=site, dtype=text, peer=1)], []]
@@ -49,7 +55,7 @@ def test_names_and_messages_stay_text(tmp_path):
     )
     for html in (index, read(tmp_path, page)):
         assert "<script" not in html and "\x1b" not in html
-        assert "&lt;script&gt;&#34;&amp;\\udcff{{ 6 * 7 }}" in html
+        assert "&lt;script&gt;&#34;&amp;\\udcff\\u202e\\x00{{ 6 * 7 }}" in html
 
 
 def test_a_new_report_removes_only_the_old_one(tmp_path):

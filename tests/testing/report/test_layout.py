@@ -63,7 +63,7 @@ def test_evidence_marks_the_latest_call_of_its_line_and_an_unfinished_one_first(
     traced = trace(calls, finding=Finding("in-flight", "too soon", evidence))
     assert [culprit.position for culprit in find_culprits(traced)] == [1, 1, None]
     titles = [mark.title for mark in timeline_of(traced).marks]
-    assert titles[2] == "rank 1: wrote\ntrain.py:41 in log_loss"
+    assert "rank 1: wrote\ntrain.py:41 in log_loss" in titles
 
 
 def test_bars_lie_where_their_calls_did():
@@ -97,6 +97,17 @@ def test_listings_fold_ranks_and_repeats_and_put_the_odd_rank_first():
     assert [row.text for row in rest.rows if row.marked] == [
         "recv from rank 0, 64 B of float32, never completed"
     ]
+
+
+@pytest.mark.parametrize("found", [True, False])
+def test_the_odd_rank_stands_out_where_every_rank_has_its_own_peer(found):
+    sites = [NEXT if rank == 5 else STEP for rank in range(8)]
+    calls = [[call("recv", peer=7 - rank, site=site, end=None)] for rank, site in enumerate(sites)]
+    evidence = [Evidence(rank, f"waits for {7 - rank}", site) for rank, site in enumerate(sites)]
+    traced = trace(calls, finding=Finding("deadlock", "stuck", evidence) if found else None)
+    culprits = find_culprits(traced)
+    assert list_calls(last_calls(traced, culprits), culprits)[0].ranks == [5]
+    assert [track.rank for track in timeline_of(traced).tracks if track.marked] == [5] * found
 
 
 def test_words_and_units():
