@@ -140,13 +140,7 @@ class SwapEngine:
     @torch.no_grad()
     def step(self) -> None:
         active = self._gather()
-        self._refresh(active)
-        state = self._optimizer.state
-        resident = {
-            param_id: {key: local(value) for key, value in state[param].items()}
-            for param_id, (_, param, _) in active.items()
-            if param_id not in self._swapped
-        }
+        resident = self._refresh(active)
         if self._elementwise:
             for param_id, (group, param, grad) in active.items():
                 if type(param) is not Parameter and is_distributed(param):
@@ -182,25 +176,37 @@ class SwapEngine:
                 active[id(param)] = index, param, grad
         return active
 
-    def _refresh(self, active: Active) -> None:
-        """Give each active parameter its state. See Note [The optimizer's state is the truth]."""
+    def _refresh(self, active: Active) -> dict[int, State]:
+        """Give each active parameter its state, and return that of those which are not swapped.
+
+        See Note [The optimizer's state is the truth].
+        """
         state, groups = self._optimizer.state, self._optimizer.param_groups
-        current = all(state.get(e.param) is e and e.is_current() for e in self._swapped.values())
+        # By id, since hashing a tensor is a Python call.
+        entries = dict(zip(map(id, state), state.values(), strict=True))
+        current = True
+        for param_id, host_state in self._swapped.items():
+            if entries.get(param_id) is not host_state or not host_state.is_current():
+                current = False
+            elif host_state.handed_out:
+                host_state.write_back()
+        others = [param_id for param_id in active if not current or param_id not in self._swapped]
         new = {}
-        for param_id, (group, param, _) in active.items():
-            if current and param_id in self._swapped:
-                continue
-            if not (entry := state.get(param)):
+        for param_id in others:
+            group, param, _ = active[param_id]
+            if not (entry := entries.get(param_id)):
                 new[param] = entry = self._adapter.new_state(param, groups[group])
             current = current and not self.swapped_keys(param, entry)
-        if not current:
+        if current:
+            for param, entry in new.items():
+                state[param] = {key: self._resident(param, key, entry[key]) for key in entry}
+        else:
             state.update(self.adopt({**state, **new}))
-            return
-        for param, entry in new.items():
-            state[param] = {key: self._resident(param, key, entry[key]) for key in entry}
-        for entry in self._swapped.values():
-            if entry.handed_out:
-                entry.write_back()
+        return {
+            param_id: {key: local(value) for key, value in state[active[param_id][1]].items()}
+            for param_id in others
+            if param_id not in self._swapped
+        }
 
     def _drop_stale_plans(self, active: Active) -> None:
         """Plans depend on which parameters take part, and on the groups' switches."""
