@@ -22,6 +22,7 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 any_requires_grad = torch._C._any_requires_grad
 call_without_torch_function: Any = torch._C._disabled_torch_function_impl
 increment_version = torch._C._increment_version
+is_autocast_on = torch._C._is_any_autocast_enabled
 is_torch_function_on = torch._C._is_torch_function_enabled
 read_step_counter = _get_value
 OpOverload = torch._ops.OpOverload

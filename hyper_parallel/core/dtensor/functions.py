@@ -15,6 +15,7 @@ from hyper_parallel.core._torch import (
     in_forward_ad,
     is_torch_function_on,
     no_torch_function,
+    schema_of,
     skipping_override_check,
 )
 
@@ -101,7 +102,8 @@ def _make_handler(function: Callable) -> Handler:
         return functools.partial(foreach.call_function, call_through)
     packet = getattr(torch.ops.aten, name, None) if name[0] != "_" or name in rules else None
     overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    if any(overload.is_view for overload in overloads):
+    # A packet may hold TorchScript's operators on lists too, which can look like views.
+    if any(op.is_view and str(schema_of(op).arguments[0].type) == "Tensor" for op in overloads):
         return call_through
     if name in rules:
         return shortcut(name, rules[name] is not elementwise, call_through)

@@ -85,11 +85,7 @@ class Plan:
     """`signature` is `None` for an operator that runs on whole tensors."""
 
     def __init__(
-        self,
-        operator: Operator,
-        grid: Grid,
-        call: Call,
-        signature: Signature | None,
+        self, operator: Operator, grid: Grid, call: Call, signature: Signature | None
     ) -> None:
         self.operator, self.grid, self.tensors = operator, grid, call.tensors
         # Without a rule, shapes may depend on the values, as those of `nonzero` do.

@@ -5,7 +5,12 @@ from typing import Any
 
 from torch import is_grad_enabled
 
-from hyper_parallel.core._torch import any_requires_grad, increment_version, is_watched
+from hyper_parallel.core._torch import (
+    any_requires_grad,
+    increment_version,
+    is_autocast_on,
+    is_watched,
+)
 
 from .dispatch import plans, remember, trace
 from .dtensor import DTensor, wrap
@@ -44,7 +49,7 @@ def shortcut(name: str, by_value: bool, otherwise: Handler) -> Handler:
     def handler(function: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (is_grad_enabled() and any_requires_grad(*args, **kwargs)) or is_watched():
             return otherwise(function, args, kwargs)
-        parts: list = [handler]
+        parts: list = [handler, is_autocast_on()]
         shards = unwrap(args, parts, by_value)
         shard_kwargs = kwargs
         if kwargs:

@@ -256,3 +256,14 @@ def test_local_map(world, rows):
 def test_a_compiled_function(world):
     compiled = torch.compile(lambda x: (x @ x.t()).sin().sum(0), backend="aot_eager")
     assert_like_plain(compiled, world.mesh(x=2), (values(world, 3, 4), S0))
+
+
+@pytest.mark.ranks(2)
+def test_collectives_under_autocast_do_not_depend_on_earlier_calls(world):
+    mesh, counts = world.mesh(x=2), []
+    partial, weight = terms(world, mesh, 3, 7)[0], place(values(world, 7, 2), mesh, R)
+    for enabled in (False, True, False, True):
+        with torch.autocast(world.device.type, torch.bfloat16, enabled), CommMode() as comm:
+            torch.mm(partial, weight)
+        counts.append(comm.get_total_counts())
+    assert counts == [0, 1, 0, 1]
