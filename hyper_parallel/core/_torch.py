@@ -233,8 +233,29 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
-def running_node() -> Any:
-    return torch._C._current_autograd_node()
+def checkpoint_frames() -> list[Any]:
+    """The frames of the non-reentrant checkpoints that this forward runs in, outermost first."""
+    autograd, stack = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):  # Only the top can be read.
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    frames = []
+    for pack, unpack in reversed(stack):
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            frames.append(cells["frame"].cell_contents)
+    return frames
+
+
+def call_before_recomputation(frame: Any, callback: Callable[[], None]) -> None:
+    recompute = frame.recompute_fn
+
+    def call_and_recompute(*args: Any) -> Any:
+        callback()
+        return recompute(*args)
+
+    frame.recompute_fn = call_and_recompute
 
 
 def may_be_in_function_forward() -> bool:

@@ -11,6 +11,7 @@ from hyper_parallel.core.device import Event
 from hyper_parallel.core.dtensor.dtensor import local_of
 from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
+from hyper_parallel.core.fully_shard.pairing import Pairing
 from hyper_parallel.core.fully_shard.streams import Streams
 
 _VOTE_BYTES = 16  # Keeps every rank's row aligned as it was.
@@ -23,9 +24,10 @@ class Gathering(NamedTuple):
 
 
 class Gatherer:
-    def __init__(self, params: list[HSDPParam], mesh: DataParallelMesh) -> None:
+    def __init__(self, params: list[HSDPParam], mesh: DataParallelMesh, pairing: Pairing) -> None:
         self.params = params
         self.mesh = mesh
+        self.pairing = pairing
         self.is_offloaded = any(param.offload for param in params)
         self.storage_ids: set[int] = set()
         self.any_voted: Tensor | None = None  # Left on the device: reading it stalls the host.
@@ -69,6 +71,7 @@ class Gatherer:
         axis = self.mesh.shard
         if axis.size == 1:
             return Gathering()
+        self.pairing.before_gather(axis.group)
         uploaded = None
         with streams.use(streams.gather):
             if self.is_offloaded:

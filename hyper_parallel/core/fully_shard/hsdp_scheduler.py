@@ -14,11 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from hyper_parallel.core import _torch
-from hyper_parallel.core.fully_shard.callers import outermost_call_notes, reentrant_checkpoint
+from hyper_parallel.core.fully_shard.callers import outermost_call
+from hyper_parallel.core.fully_shard.checkpoints import Checkpoints, Region
 from hyper_parallel.core.fully_shard.nested import find_tensors, map_tensors
 from hyper_parallel.core.fully_shard.streams import Streams
-from hyper_parallel.core.fully_shard.tape import Checkpoint, Tape
+from hyper_parallel.core.fully_shard.tape import Tape
 from hyper_parallel.core.fully_shard.unit import State, Unit
+from hyper_parallel.core.fully_shard.walk import Walk
 
 
 class _Call(NamedTuple):
@@ -27,7 +29,7 @@ class _Call(NamedTuple):
     tape: Tape | None  # None if no backward will need hooks.
     first_node: int
     needs_backward: Tensor | bool  # See Note [Frozen units] in tape.py.
-    checkpoint: Checkpoint | None
+    region: Region | None
 
 
 class HSDPScheduler:
@@ -39,43 +41,45 @@ class HSDPScheduler:
         self.is_last_backward = True
         self.calls: list[_Call] = []
         self.tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
-        self.walking: Tape | None = None
+        self.walk: Walk | None = None
         self._recording: Tape | None = None
 
-    def enter(
-        self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict, tape: Tape | None = None
-    ) -> tuple[tuple, dict]:
+    def enter(self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         in_backward = _torch.current_backward_id() >= 0
         if not self.calls:
             self._begin_forward(in_backward)
             if self.streams.device.type != "cpu":
                 args, kwargs = map_tensors(lambda t: t.to(self.streams.device), (args, kwargs))
+        if unit.pairing.name is None:
+            _name_units(module)
         if not in_backward:
             unit.drop_stale_copy()
-        checkpoint = None
+            unit.pairing.before_forward()
+        inputs = (*args, *kwargs.values())
+        has_gradients, checkpoints = torch.is_grad_enabled(), Checkpoints.under_way()
+        tape = region = None
         if unit.holds:
-            tape = None
-        elif torch.is_grad_enabled():
-            if self._recording is None:
-                self._recording = tape or _shared_tape()
-                self._recording.join(self)
-            tape = self._recording
-        else:
-            checkpoint = self._checkpoint()
+            unit.owes_reduction |= has_gradients
+        elif in_backward and unit.on_recomputation is not None:
+            unit.on_recomputation(inputs, is_nested=checkpoints is not None)
+        elif has_gradients or checkpoints:
+            tape = self._tape(checkpoints)
         was_in_use = bool(unit.running_calls or unit.members_to_run)
-        needs_backward = _unshard(unit, tape, (args, kwargs), in_backward)
+        needs_backward: Tensor | bool = True
+        if in_backward or not has_gradients:  # The inputs tell nothing of a backward to come.
+            unit.unshard(keep_part=tape is not None and not in_backward)
+        else:
+            needs_backward = _unshard_and_agree(unit, tape, inputs)
         unit.prepare_forward()
         unit.running_calls += 1
         if len(unit.modules) > 1 and not unit.members_to_run:
             unit.members_to_run.update(unit.modules)
         if tape is not None:
-            tape.record_entry(unit, (*args, *kwargs.values()), was_in_use)
-        elif unit.holds and torch.is_grad_enabled():
-            unit.owes_reduction = True
+            region = tape.record_entry(unit, inputs, was_in_use, checkpoints)
+            if not (has_gradients or (checkpoints and checkpoints.nodes)):
+                tape = None  # It will be recomputed, but has no backward.
         first_node = _torch.next_node_number()
-        self.calls.append(_Call(unit, module, tape, first_node, needs_backward, checkpoint))
-        if checkpoint is not None:
-            checkpoint.calls.append((self, unit, module))
+        self.calls.append(_Call(unit, module, tape, first_node, needs_backward, region))
         if not in_backward:
             for upcoming in unit.forward_prefetch:
                 upcoming.prefetch_for_forward()
@@ -85,37 +89,29 @@ class HSDPScheduler:
         return args, kwargs
 
     def _begin_forward(self, in_backward: bool) -> None:
-        if self.walking is not None and not in_backward:
+        if self.walk is not None and not in_backward:
             self._recover_from_failed_backward()
-        if self.walking is None:
+        if self.walk is None:
             self.streams.follow_optimizer()
 
-    def _checkpoint(self) -> Checkpoint | None:
-        """The reentrant checkpoint, if any, that this forward runs in."""
-        node = reentrant_checkpoint()
-        if node is None:
-            return None
-        checkpoint = Checkpoint.of(node)
-        if checkpoint is None:
-            checkpoint = (self._recording or _shared_tape()).record_checkpoint(node)
-        if outer := checkpoint.outer():
-            outer.join(self, in_checkpoint=True)
-        return checkpoint
+    def _tape(self, checkpoints: Checkpoints | None) -> Tape:
+        if self._recording is None:
+            self._recording = (checkpoints and Tape.of(checkpoints)) or _shared_tape()
+            self._recording.join(self)
+        return self._recording
 
     def _pop_call(self) -> Unit:
-        call = self.calls.pop()
-        call.unit.running_calls -= 1
-        if call.checkpoint is not None:
-            call.checkpoint.calls.append((self, call.unit, None))
-        return call.unit
+        unit = self.calls.pop().unit
+        unit.running_calls -= 1
+        return unit
 
     def leave(self, output: Any) -> Any:
-        unit, module, tape, first_node, needs_backward, _ = self.calls[-1]
+        unit, module, tape, first_node, needs_backward, region = self.calls[-1]
         output = map_tensors(partial(_detach_from_unit, unit), output)
         expects_backward = False
         if tape is not None:
             output, expects_backward = tape.record_exit(
-                unit, output, first_node, needs_backward, is_outermost=len(self.calls) == 1
+                unit, output, first_node, needs_backward, region, is_outermost=len(self.calls) == 1
             )
         self._pop_call()
         unit.members_to_run.discard(module)
@@ -157,10 +153,12 @@ class HSDPScheduler:
             unit.finish_backward()
         if self.is_last_backward:
             self.streams.wait_for_gradients()
-        self.walking = None
+        self.walk = None
+        for unit in self.units:
+            unit.pairing.compare()
 
     def _recover_from_failed_backward(self) -> None:
-        self.walking = None
+        self.walk = None
         self.streams.wait_for_gradients()
         for unit in self.units:
             unit.drop_gradients()
@@ -168,21 +166,24 @@ class HSDPScheduler:
 
 
 def _shared_tape() -> Tape:
-    """That of the recomputation, or else of the outermost module's call, now under way."""
-    checkpoint = Checkpoint.of(_torch.running_node())
-    if checkpoint is not None and checkpoint.tape is not None:
-        return checkpoint.tape
-    tapes, backward_id = outermost_call_notes(), _torch.current_backward_id()
+    """That of the outermost module's call now under way."""
+    tapes = outermost_call().setdefault("<fully_shard>", {})
+    backward_id = _torch.current_backward_id()
     if backward_id not in tapes or tapes[backward_id].was_walked:
         tapes[backward_id] = Tape()
     return tapes[backward_id]
 
 
-def _unshard(unit: Unit, tape: Tape | None, inputs: Any, in_backward: bool) -> Tensor | bool:
+def _name_units(module: nn.Module) -> None:
+    for outer in (outermost_call().get("self", module), module):
+        for name, member in outer.named_modules():
+            unit = vars(member).get("_hsdp_unit")
+            if unit is not None and unit.pairing.name is None:
+                unit.pairing.name = name
+
+
+def _unshard_and_agree(unit: Unit, tape: Tape | None, inputs: Any) -> Tensor | bool:
     """Gather `unit`; return whether, as far as all ranks know, a backward may need it again."""
-    if in_backward:  # It stays gathered, so there is nothing to agree on.
-        unit.unshard()
-        return True
     keep_part = tape is not None
     is_trainable = unit.is_trainable()
     if not is_trainable and tape is not None and tape.has_trainable_unit and unit.params:

@@ -21,15 +21,17 @@ from hyper_parallel.core.dtensor.dtensor import local_of, wrap
 from hyper_parallel.core.fully_shard.gather import upload
 from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
+from hyper_parallel.core.fully_shard.pairing import Pairing
 from hyper_parallel.core.fully_shard.streams import Streams
 
 
 class Reducer:
     """For one set of trainable parameters."""
 
-    def __init__(self, params: list[HSDPParam], mesh: DataParallelMesh) -> None:
+    def __init__(self, params: list[HSDPParam], mesh: DataParallelMesh, pairing: Pairing) -> None:
         self.params = params
         self.mesh = mesh
+        self.pairing = pairing
         self.is_offloaded = any(param.offload for param in params)
         self.dtype = functools.reduce(torch.promote_types, (p.reduce_dtype for p in params))
         self.grad_dtype = functools.reduce(torch.promote_types, (p.sharded.dtype for p in params))
@@ -38,6 +40,7 @@ class Reducer:
         self.predivisor = 2 ** (int(math.log2(mesh.size)) // 2 + (mesh.size > 1))
         if self.dtype != torch.float16:
             self.predivisor = 1
+        self._zero = torch.zeros((), dtype=self.dtype, device="cpu")  # Faster than a Python number.
         # Reduce-scattered over earlier microbatches, and waiting for HSDP's all-reduce.
         self.unreplicated: Tensor | None = None
 
@@ -50,6 +53,7 @@ class Reducer:
         with streams.use(streams.scatter):
             shard = rows
             if axis.size > 1:
+                self.pairing.before_reduction(axis.group)
                 shard = rows.new_empty(self.width)
                 _torch.reduce_scatter_into(shard, rows, dist.ReduceOp.SUM, axis.group)
             if self.unreplicated is not None:
@@ -73,6 +77,7 @@ class Reducer:
         stream = streams.finishing(shard, self.mesh, self.is_offloaded)
         with streams.use(stream):
             if replicate is not None:
+                self.pairing.before_reduction(replicate.group)
                 dist.all_reduce(shard, group=replicate.group)
             unused = self._unused_everywhere(shard, maybe_unused)
             if shard.dtype != self.grad_dtype:
@@ -101,8 +106,10 @@ class Reducer:
         if self.predivisor != 1:
             flat.div_(self.predivisor)
         # See Note [Unused parameters]. On a small buffer, one pass beats a call per parameter.
-        is_small = size * self.width <= 16384 * len(self.params)
-        _torch.foreach_add_([flat] if is_small else [rows[:, at] for at in self.offsets], 0.0)
+        if size * self.width <= 16384 * len(self.params):
+            flat.add_(self._zero)
+        else:
+            _torch.foreach_add_([rows[:, at] for at in self.offsets], 0.0)
         for index in unused:
             rows.narrow(1, self.offsets[index], self.params[index].width).fill_(-0.0)
         return flat, unused

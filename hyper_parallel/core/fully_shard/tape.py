@@ -1,4 +1,4 @@
-"""The order of communication in backward.
+"""What a forward records, so that its backward communicates alike on all ranks.
 
 Note [Backward replays forward]
 A forward writes on a tape where it entered and left each unit. Backward walks that tape in
@@ -16,48 +16,26 @@ any rank's did. Where that all-gather was already under way, all ranks assume so
 Note [No sharded root]
 Each layer is then a root with its own scheduler. They share one tape for as long as the outermost
 module's call lasts, so a backward that reaches any of them walks over all.
-
-Note [Reentrant checkpoints]
-Such a checkpoint runs its units without gradients, and again, on a tape of their own, when backward
-reaches its node. The outer tape keeps a list of those calls. A rank that walks past the list, and
-has not run the node, makes the same calls with no computation in them.
 """
 
 import itertools
 import weakref
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hyper_parallel.core import _torch
+from hyper_parallel.core.fully_shard.checkpoints import Checkpoints, Region
 from hyper_parallel.core.fully_shard.nested import find_tensors, map_tensors
 from hyper_parallel.core.fully_shard.unit import State, Unit
+from hyper_parallel.core.fully_shard.walk import START, Mark, Walk, nodes_of
 
 if TYPE_CHECKING:
     from hyper_parallel.core.fully_shard.hsdp_scheduler import HSDPScheduler
 
 _serials = itertools.count()
-
-
-class Checkpoint:
-    """See Note [Reentrant checkpoints]."""
-
-    def __init__(self, outer: "Tape") -> None:
-        self.outer = weakref.ref(outer)  # The node's hook keeps it alive.
-        self.calls: list[tuple[HSDPScheduler, Unit, nn.Module | None]] = []  # None on leaving.
-        self.tape: Tape | None = None  # Of the recomputation.
-
-    @staticmethod
-    def of(node: Any) -> "Checkpoint | None":
-        return getattr(node, "_hsdp_checkpoint", None)
-
-
-class _Mark(NamedTuple):
-    unit: Unit
-    is_exit: bool
-    was_in_use: bool = False  # On entry: an earlier call left the unit gathered for this one.
 
 
 class _Boundary(torch.autograd.Function):
@@ -77,23 +55,23 @@ class Tape:
     """One outermost forward. Only the hooks in its graph keep it alive."""
 
     def __init__(self) -> None:
-        # For each, whether it has units outside checkpoints. See Note [No sharded root].
-        self._schedulers: dict[HSDPScheduler, bool] = {}
+        self._schedulers: dict[HSDPScheduler, None] = {}  # See Note [No sharded root].
         self._serial = next(_serials)
+        # In a checkpoint of a kind that was not recognised, or in one that gathered nothing.
         self._is_recomputation = _torch.current_backward_id() >= 0
-        self._marks: list[_Mark | Checkpoint] = []
-        self._root_entries: set[int] = set()
+        self._marks: list[Mark] = []
+        self._newest_region: Region | None = None
         self._newest_root = 0
         self._first_entry: dict[Unit, int] = {}
         self._boundaries: list[weakref.ref[Any]] = []
         self._newest_hooked = -1
         self._newest_trainable = -1  # The position of its entry.
-        self._undecided: dict[int, tuple[Unit, Tensor]] = {}  # See Note [Frozen units].
-        # Of the backward that is walking the tape:
-        self._backward_id = -1
-        self._position = 0
-        self._is_complete = True  # False in `autograd.grad`, which may ask for no parameter.
-        self._reduced_later: set[Unit] = set()
+        self._undecided: dict[int, Tensor] = {}  # See Note [Frozen units].
+        self._walk: Walk | None = None  # The latest.
+
+    @staticmethod
+    def of(checkpoints: Checkpoints) -> "Tape | None":
+        return getattr(checkpoints.outermost, "_hsdp_tape", None)
 
     @property
     def has_trainable_unit(self) -> bool:
@@ -105,32 +83,43 @@ class Tape:
 
     @property
     def was_walked(self) -> bool:
-        return self._backward_id >= 0
+        return self._walk is not None
 
-    def join(self, scheduler: "HSDPScheduler", in_checkpoint: bool = False) -> None:
-        self._schedulers[scheduler] = self._schedulers.get(scheduler) or not in_checkpoint
+    def join(self, scheduler: "HSDPScheduler") -> None:
+        self._schedulers[scheduler] = None
         scheduler.tapes.add(self)
-        if not in_checkpoint:
-            self._newest_root = len(self._marks)
-            self._root_entries.add(self._newest_root)
+        self._newest_root = len(self._marks)
 
-    def record_checkpoint(self, node: Any) -> Checkpoint:
-        checkpoint = node._hsdp_checkpoint = Checkpoint(self)
-        self._marks.append(checkpoint)
-        self._boundaries.append(weakref.ref(node))
-        node.register_prehook(partial(self._on_recomputation, checkpoint, len(self._marks)))
-        return checkpoint
-
-    def record_entry(self, unit: Unit, inputs: Any, was_in_use: bool) -> None:
+    def record_entry(
+        self, unit: Unit, inputs: tuple, was_in_use: bool, checkpoints: Checkpoints | None
+    ) -> Region | None:
         position = len(self._marks)
-        self._marks.append(_Mark(unit, False, was_in_use))
-        self._first_entry.setdefault(unit, position)
+        region = self._region(checkpoints) if checkpoints else None
+        if region is not None:
+            was_in_use |= region.first_entry.setdefault(unit, position) < position
+        is_first = self._first_entry.setdefault(unit, position) == position
+        self._add(Mark(unit, False, region, is_first, position == self._newest_root, was_in_use))
         if unit.is_trainable():
             self._newest_trainable = position
-        for tensor in inputs:
-            node = tensor.grad_fn if isinstance(tensor, Tensor) else None
-            if node is not None and _torch.node_number(node) != self._newest_hooked:
+        for node in nodes_of(inputs):
+            if _torch.node_number(node) != self._newest_hooked:
                 node.register_prehook(partial(self._on_input_gradient, position))
+        return region
+
+    def _region(self, checkpoints: Checkpoints) -> Region:
+        region = self._newest_region
+        if region is None or Tape.of(checkpoints) is not self:
+            checkpoints.outermost._hsdp_tape = self
+            region = self._newest_region = Region(len(self._marks), not checkpoints.frames)
+            checkpoints.call_before_recomputation(partial(self._on_recomputation, region))
+        region.is_nested |= len(checkpoints.frames) + len(checkpoints.nodes) > 1
+        self._boundaries += map(weakref.ref, checkpoints.nodes)
+        return region
+
+    def _add(self, mark: Mark) -> None:
+        self._marks.append(mark)
+        if mark.region is not None:
+            mark.region.stop = len(self._marks)
 
     def record_exit(
         self,
@@ -138,6 +127,7 @@ class Tape:
         output: Any,
         first_node: int,
         needs_backward: Tensor | bool,
+        region: Region | None,
         is_outermost: bool,
     ) -> tuple[Any, bool]:
         """`output`, made by the nodes from `first_node` on, hooked; and if backward may come."""
@@ -149,127 +139,77 @@ class Tape:
         if nodes or self._newest_trainable >= self._first_entry[unit]:
             needs_backward = True
         if isinstance(needs_backward, Tensor):
-            self._undecided[len(self._marks)] = unit, needs_backward
+            self._undecided[len(self._marks)] = needs_backward
         if needs_backward is not False:
             hook = partial(self._on_output_gradient, unit, len(self._marks))
-            self._marks.append(_Mark(unit, True))
+            self._add(Mark(unit, True, region))
             self._newest_hooked = max(nodes, default=-1)
             for node in nodes.values():
                 node.register_prehook(hook)
-        return output, bool(nodes) if is_outermost else needs_backward is not False
+        if is_outermost and torch.is_grad_enabled():
+            return output, bool(nodes)
+        return output, needs_backward is not False
 
     def _add_boundary(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
+        if tensor.requires_grad and torch.is_grad_enabled():
             tensor = _Boundary.apply(tensor)
             self._boundaries.append(weakref.ref(tensor.grad_fn))
         return tensor
 
-    def _reach(self, position: int) -> None:
-        if self._backward_id != _torch.current_backward_id():
-            self._start()
-        self._walk_to(position)
-
-    def _on_recomputation(self, checkpoint: Checkpoint, position: int, _grads: Any) -> None:
-        self._reach(position)
-        checkpoint.tape = Tape()
-
-    def _on_output_gradient(self, unit: Unit, position: int, _grads: Any) -> None:
-        self._reach(position)
-        if unit.state is not State.UNSHARDED:  # A branch through another device can come late.
-            self._begin_unit(unit, position)
-
-    def _on_input_gradient(self, position: int, _grads: Any) -> None:
-        if self._backward_id == _torch.current_backward_id():
-            self._walk_to(position)
-
-    def _start(self) -> None:
-        self._backward_id = _torch.current_backward_id()
-        self._position = len(self._marks)
-        self._is_complete = _torch.backward_reaches_all_leaves()
-        for position, (unit, any_voted) in self._undecided.items():
-            if not any_voted:
-                self._marks[position] = _Mark(unit, False, was_in_use=True)
-        self._undecided.clear()
-        # Autograd sums a parameter's gradient over all forwards before it stores it.
-        self._reduced_later = {
-            unit
-            for tape in {tape for scheduler in self._schedulers for tape in scheduler.tapes}
-            if tape._serial < self._serial and tape._will_be_walked()
-            for unit in tape._first_entry
-        }
-        for scheduler in () if self._is_recomputation else self._schedulers:
-            newer = scheduler.walking
-            if newer and newer is not self and newer._backward_id == self._backward_id:
-                newer._walk_to(0)
-            scheduler.walking = self
-        _torch.call_after_backward(self._finish)
+    def _current_walk(self) -> Walk | None:
+        walk = self._walk
+        return walk if walk and walk.backward_id == _torch.current_backward_id() else None
 
     def _will_be_walked(self) -> bool:
         nodes = (reference() for reference in self._boundaries)
         return any(node is not None and _torch.will_run_in_backward(node) for node in nodes)
 
-    def _finish(self) -> None:
-        if self._is_complete:
-            self._walk_to(0)
-        # Reentrant checkpointing runs a backward inside the user's, which is the one to finish.
+    def _on_output_gradient(self, unit: Unit, position: int, _grads: Any) -> None:
+        walk = self._current_walk() or self._start()
+        walk.go_to(position)
+        if unit.state is not State.UNSHARDED:  # A branch through another device can come late.
+            walk.begin_unit(unit, position)
+
+    def _on_input_gradient(self, position: int, _grads: Any) -> None:
+        if walk := self._current_walk():
+            walk.go_to(position)
+
+    def _on_recomputation(self, region: Region) -> None:
+        walk = self._current_walk()
+        if walk or (_torch.current_backward_id() >= 0 and self._will_be_walked()):
+            # Gradients are enabled to recompute, which must not be taken for `create_graph=True`.
+            with torch.set_grad_enabled(walk is not None and walk.creates_graph):
+                (walk or self._start()).before_recomputation(region)
+
+    def _start(self) -> Walk:
+        for position, any_voted in self._undecided.items():
+            if not any_voted:
+                mark = self._marks[position]
+                self._marks[position] = mark._replace(is_exit=False, was_in_use=True)
+        self._undecided.clear()
+        # Autograd sums a parameter's gradient over all forwards before it stores it.
+        reduced_later = {
+            unit
+            for tape in {tape for scheduler in self._schedulers for tape in scheduler.tapes}
+            if tape._serial < self._serial and tape._will_be_walked()
+            for unit in tape._first_entry
+        }
+        walk = self._walk = Walk(self._marks, reduced_later)
+        for scheduler in () if self._is_recomputation else self._schedulers:
+            newer = scheduler.walk
+            if newer and newer is not walk and newer.backward_id == walk.backward_id:
+                newer.go_to(START)
+            scheduler.walk = walk
+        _torch.call_after_backward(partial(self._finish, walk))
+        return walk
+
+    def _finish(self, walk: Walk) -> None:
+        if walk.is_complete:
+            walk.go_to(START)
+        # A recomputation's backward may run inside the user's, which is the one to finish.
         for scheduler in reversed(self._schedulers):
-            if scheduler.walking is (None if self._is_recomputation else self):
+            if scheduler.walk is (None if self._is_recomputation else walk):
                 scheduler.finish_backward()
-
-    def _walk_to(self, position: int) -> None:
-        while self._position > position:
-            self._position -= 1
-            mark = self._marks[self._position]
-            if isinstance(mark, Checkpoint):
-                self._end_checkpoint(mark)
-            elif mark.is_exit:
-                self._begin_unit(mark.unit, self._position)
-            else:
-                self._end_unit(mark, self._position)
-
-    def _end_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Do what its backward has not done on this rank."""
-        tape, checkpoint.tape = checkpoint.tape, None
-        if not self._is_complete:  # Then no rank can have run it.
-            return
-        if tape is None:
-            tape = Tape()
-            with torch.enable_grad():
-                for scheduler, unit, module in checkpoint.calls:
-                    if module is None:
-                        scheduler.leave(None)
-                    else:
-                        scheduler.enter(unit, module, (), {}, tape)
-        if not tape.was_walked:
-            tape._position = len(tape._marks)
-            with torch.no_grad():
-                tape._finish()
-        for scheduler in tape._schedulers:
-            if not self._schedulers.get(scheduler):  # No later reduction of its own would free it.
-                scheduler.streams.free_scatter_input()
-
-    def _begin_unit(self, unit: Unit, position: int) -> None:
-        unit.owes_reduction |= self._is_complete
-        unit.unshard()
-        for upcoming in unit.backward_prefetch or self._upcoming(position):
-            upcoming.prefetch()
-
-    def _end_unit(self, mark: _Mark, position: int) -> None:
-        unit, _, was_in_use = mark
-        if position == self._first_entry[unit] and unit not in self._reduced_later:
-            unit.finish_backward()
-        elif unit.reshards_between_passes and not was_in_use and [unit] != self._upcoming(position):
-            unit.reshard_in_backward()
-
-    def _upcoming(self, position: int) -> list[Unit]:
-        """The unit, if any, whose backward begins next below the same root."""
-        for earlier in range(position - 1, -1, -1):
-            if earlier + 1 in self._root_entries:
-                break
-            mark = self._marks[earlier]
-            if isinstance(mark, _Mark) and mark.is_exit:
-                return [mark.unit]
-        return []
 
 
 def _nodes_since(first_node: int, output: Any) -> dict[int, Any]:

@@ -1,6 +1,7 @@
 """The parameters of one `fully_shard` call, which are gathered, freed and reduced together."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from hyper_parallel.core.fully_shard.gather import Gatherer, Gathering
 from hyper_parallel.core.fully_shard.hsdp_param import HSDPParam
 from hyper_parallel.core.fully_shard.mesh import DataParallelMesh
 from hyper_parallel.core.fully_shard.optimizers import optimizer_watch
+from hyper_parallel.core.fully_shard.pairing import Pairing
 from hyper_parallel.core.fully_shard.policies import MixedPrecisionPolicy
 from hyper_parallel.core.fully_shard.reduce import Reducer
 from hyper_parallel.core.fully_shard.streams import Streams
@@ -41,6 +43,7 @@ class Unit:
         self.mp_policy = mp_policy
         self.streams = streams
         self.is_root = True
+        self.pairing = Pairing(mesh)
 
         self.reshard_after_forward: bool | None = None
         self.reshard_group: dist.ProcessGroup | None = None
@@ -60,7 +63,9 @@ class Unit:
         self.owes_reduction = False
         # The graph that a backward builds under `create_graph` reads the parameters, unhooked.
         self.awaits_double_backward = False
-        self._gatherer = Gatherer(params, mesh)
+        # Set while it is gathered for a checkpoint. See Note [Checkpoints] in checkpoints.py.
+        self.on_recomputation: Callable[..., None] | None = None
+        self._gatherer = Gatherer(params, mesh, self.pairing)
         self._gathering: Gathering | None = None
         self._kept_part: Tensor | None = None
         self._gathered_version: tuple[int, int] | None = None
@@ -143,6 +148,7 @@ class Unit:
             self._kept_part = None
         self.members_to_run.clear()
         self.awaits_double_backward = False
+        self.on_recomputation = None
         self.state = State.SHARDED
 
     def _has_copy(self) -> bool:
@@ -186,6 +192,7 @@ class Unit:
     def finish_backward(self) -> None:
         if self.holds:
             return
+        self.on_recomputation = None
         if self.reshard_after_backward or self.state is State.GATHERING:
             self.reshard_in_backward()
         self.date_copy()
@@ -199,7 +206,7 @@ class Unit:
             if params := [p for p in self.params if p.unsharded.requires_grad or p.has_gradient()]:
                 key = tuple([(param, param.dtype) for param in params])
                 if key not in self._reducers:
-                    self._reducers[key] = Reducer(params, self.mesh)
+                    self._reducers[key] = Reducer(params, self.mesh, self.pairing)
                 with torch.no_grad():
                     reducer = self._reducers[key]
                     reducer.reduce(self.streams, self.divide_factor, self.requires_all_reduce)

@@ -1,5 +1,6 @@
 """Ranks whose backwards reach different units, and gradients that share memory."""
 
+import re
 from functools import partial, reduce
 
 import pytest
@@ -12,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from hyper_parallel import fully_shard
 from hyper_parallel.core.fully_shard import hold_unsharded
-from hyper_parallel.testing import CommMode
+from hyper_parallel.testing import CommMode, RankFailure, run_ranks
 from tests.core.fully_shard.helpers import WIDTH, Block, Net, Twins, batch, is_sharded, whole
 
 on_two = pytest.mark.ranks(2)
 reentrant = partial(checkpoint, use_reentrant=True)
+non_reentrant = partial(checkpoint, use_reentrant=False)
 
 
 def shard_layers(world, blocks, root=False, **options):
@@ -92,14 +94,36 @@ def test_a_gradient_passes_a_frozen_layer_on_one_rank(world):
     twins.train(loss, steps=1)
 
 
-@on_two
-def test_any_graph_of_layers_and_checkpoints(world):
-    # A call: its blocks, if checkpointed, the value it reads, and the ranks that use its result.
-    blocks = st.lists(st.integers(0, 2), min_size=1, max_size=3)
-    call = st.tuples(blocks, st.booleans(), st.integers(0, 3), st.sets(st.integers(0, 1)))
-    forwards = st.lists(st.lists(call, min_size=1, max_size=3), min_size=1, max_size=2)
+def run_calls(net, calls, rank, x):
+    values, used = [x], x
+    for what, source, users in calls:
+        value = values[source % len(values)]
+        if isinstance(what, tuple):
+            run, inner = what
+            values.append(run(partial(run_calls, net, inner, rank), value))
+        else:
+            values.append(value.sin() if what is None else net.blocks[what](value))
+        used = used + values[-1] if rank in users else used
+    return used / 2
 
-    @settings(max_examples=15)
+
+def without_gradients(function, x):
+    with torch.no_grad():
+        return function(x)
+
+
+@on_two
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_any_graph_of_layers_and_checkpoints(world):
+    def calls_of(what):  # A call: what runs, the value it reads, and the ranks that use its result.
+        call = st.tuples(what, st.integers(0, 3), st.sets(st.integers(0, 1)))
+        return st.lists(call, min_size=1, max_size=3)
+
+    layer, how = st.sampled_from([0, 1, 2, None]), st.sampled_from([reentrant, non_reentrant])
+    inner = calls_of(layer | st.tuples(how, calls_of(layer)))
+    forwards = st.lists(calls_of(layer | st.tuples(how, inner)), min_size=1, max_size=2)
+
+    @settings(max_examples=25)
     @given(forwards, st.booleans(), st.sampled_from([None, True, False]), st.booleans())
     def run(forwards, root, reshard, freeze):
         torch.manual_seed(0)
@@ -108,13 +132,7 @@ def test_any_graph_of_layers_and_checkpoints(world):
             net.blocks[1].requires_grad_(not freeze)
 
         def route(net, x, calls, rank):
-            values, used = [x], x
-            for indices, checkpointed, source, users in calls:
-                layers = nn.Sequential(*(net.blocks[index] for index in indices))
-                value = values[source % len(values)]
-                values.append(reentrant(layers, value) if checkpointed else layers(value))
-                used = used + values[-1] if rank in users else used
-            return net.head(used)
+            return net.head(run_calls(net, calls, rank, x))
 
         def loss(model, x, rank):
             return sum(by_rank(partial(route, calls=calls))(model, x, rank) for calls in forwards)
@@ -123,6 +141,43 @@ def test_any_graph_of_layers_and_checkpoints(world):
         twins.check_gradients()
 
     run()
+
+
+@on_two
+@pytest.mark.parametrize("run", [reentrant, non_reentrant])
+def test_a_checkpoint_that_one_rank_uses_runs_a_layer_without_gradients(world, run):
+    def route(net, x, rank):
+        def distil(x):
+            return net.blocks[1](x) * without_gradients(net.blocks[0], x)
+
+        return net.head([x, run(distil, x)][rank])
+
+    shard_layers(world, 2, root=True).train(by_rank(route), steps=1)
+
+
+@on_two
+@pytest.mark.parametrize("run", [reentrant, non_reentrant])
+def test_a_checkpoint_of_many_layers_frees_them_one_by_one(world, run):
+    model, freed = shard_layers(world, 3, root=True).model, []
+
+    def layers(x):
+        for block in model.blocks:
+            x = block(x).sin()
+            if x.requires_grad:
+                x.register_hook(lambda _: freed.append(sum(map(is_sharded, model.blocks))))
+        return x
+
+    model(batch(world).requires_grad_(), lambda net, x: net.head(run(layers, x))).sum().backward()
+    assert freed[-1] == 1  # As the gradient leaves the second block, the third is free.
+
+
+@on_two
+@pytest.mark.parametrize("reshard", [None, True])
+def test_a_second_forward_gathers_the_root_no_more_often(world, reshard):
+    model = Twins(world).shard(reshard_after_forward=reshard).model
+    with CommMode() as comm:
+        (model(batch(world)) + model(batch(world, seed=1))).sum().backward()
+    comm.assert_counts(all_gather=8 + (3 if reshard else 1), reduce_scatter=3)
 
 
 @on_two
@@ -163,3 +218,77 @@ def test_accumulating_gradients_that_autograd_puts_in_one_memory(world, held):
     hold.wait()
     for _, expected, found in twins.pairs():
         assert_close(whole(found.grad), expected.grad)
+
+
+@pytest.mark.ranks(2, sanitize=True)
+@pytest.mark.parametrize("root", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_non_reentrant_checkpoint_of_many_layers_is_used_on_one_rank(world, root, nested):
+    def run(net, x):
+        for block in net.blocks:
+            with torch.autograd.graph.save_on_cpu():  # Its hooks hide the checkpoint's.
+                x = non_reentrant(block, x) if nested else block(x)
+            x = x.sin()
+        return x
+
+    def route(net, x, rank):
+        return net.head([x, non_reentrant(run, net, x)][rank])
+
+    twins = shard_layers(world, 4, root, reshard_after_forward=True)
+    with CommMode() as comm:
+        twins.backward(by_rank(route))
+    comm.assert_counts(all_gather=10, reduce_scatter=5)
+    twins.check_gradients()
+
+
+@on_two
+def test_one_rank_recomputes_only_after_it_has_passed_the_layers(world):
+    def route(net, x, rank):
+        def run(x):
+            x = x.sin()
+            return [x, net.blocks[1](net.blocks[0](x))][rank]
+
+        return net.head(non_reentrant(run, x))
+
+    shard_layers(world, 2, root=True).train(by_rank(route), steps=1)
+
+
+def mixed_up(size, body):
+    with pytest.raises(RankFailure, match="would mix up the parameters or gradients") as caught:
+        run_ranks(body, size)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_ranks_whose_losses_use_different_models_are_stopped(replicas):
+    def body(world):
+        mesh = world.mesh(replicate=replicas, shard=-1)
+        models = [fully_shard(Block(), mesh=mesh) for _ in range(2)]
+        outputs = [model(batch(world)) for model in models]
+        outputs[world.rank * 2 // world.size].sum().backward()
+
+    assert "reduced model" in mixed_up(2 * replicas, body)
+
+
+@pytest.mark.parametrize(("root", "training"), [(True, True), (False, True), (True, False)])
+def test_ranks_that_call_different_layers_of_one_size_are_stopped(root, training):
+    def body(world):
+        model = shard_layers(world, 2, root).model
+        for _ in range(1 if training else 2):
+            with torch.set_grad_enabled(training):
+                output = model(batch(world), lambda net, x: net.head(net.blocks[world.rank](x)))
+        if training:
+            output.sum().backward()
+
+    assert re.search(r"Rank (\d) gathered 'blocks\.\1', 'head'", mixed_up(2, body))
+
+
+@on_two
+def test_comparing_notes_leaves_few_keys_in_the_store(world):
+    model = fully_shard(nn.Linear(WIDTH, 1).to(world.device))
+    store = torch.distributed.group.WORLD.get_group_store()
+    before = store.num_keys()
+    with torch.no_grad():
+        for _ in range(300):
+            model(batch(world))
+    assert store.num_keys() - before < 140

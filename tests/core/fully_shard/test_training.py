@@ -460,7 +460,7 @@ def test_activation_checkpointing(world, where, reentrant):
 
     twins = Twins(world, model).shard()
     comm = count_step(twins, loss)
-    comm.assert_counts(all_gather=5 + (where == "root" and reentrant), reduce_scatter=3)
+    comm.assert_counts(all_gather=5, reduce_scatter=3)
     assert is_sharded(model)
     twins.train(loss, steps=1)
 
