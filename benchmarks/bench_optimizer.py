@@ -18,11 +18,18 @@ ADAMW = {
     "fused AdamW": partial(torch.optim.AdamW, fused=True),
     "default AdamW": torch.optim.AdamW,
 }
+MORE_TEMPORARIES = {
+    "foreach AdamW": partial(torch.optim.AdamW, foreach=True),
+    "Adam with coupled decay": partial(torch.optim.Adam, weight_decay=0.1),
+}
 
 
 def transformer(width, layers=6, vocabulary=8000):
     block = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
     return [(vocabulary, width)] + (block + [(width,)] * 4) * layers
+
+
+ODD = transformer(136, layers=5, vocabulary=5003)
 
 
 def make_params(shapes, target=CPU):
@@ -164,12 +171,14 @@ def rows():
     for optimizer, make in ADAMW.items():
         for name, shapes in models.items():
             yield step_row(f"{optimizer}, {name}", make, shapes)
-        yield step_row(f"{optimizer}, odd transformer", make, transformer(136, 5, 5003))
+        yield step_row(f"{optimizer}, odd transformer", make, ODD)
         yield step_row(f"{optimizer}, 16 of 256 x 256", make, [(256, 256)] * 16)
         for parts in (16, 2):
             name = f"{optimizer}, tiny transformer in {parts}"
             yield step_row(name, make, transformer(64, 2, 1000), swap_times=parts)
         yield packing_row(optimizer, make)
+    for name, make in MORE_TEMPORARIES.items():
+        yield step_row(f"{name}, odd transformer", make, ODD)
     yield step_row("Muon, 32 of 32 x 64", hp.Muon, [(32, 64)] * 32)
     if target := torch.accelerator.current_accelerator(check_available=True):
         yield from accelerator_rows(target, transformer(2048, layers=8, vocabulary=32000))

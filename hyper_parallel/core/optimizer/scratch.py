@@ -51,10 +51,8 @@ def _run(
     if kind.long:
         return LongRun(adapter, kind, segments)
     run = JoinedRun if kind.joined and len(segments) > 1 else Run
-    # Among short tensors there is room to spare.
-    return run(
-        adapter, kind, segments, thrifty=3 * max(segment.numel for segment in segments) > limit
-    )
+    longest = max(segment.numel for segment in segments)
+    return run(adapter, kind, segments, thrifty=3 * longest > limit)  # Else there is room to spare.
 
 
 def _limit(kind: Kind, allowance: int) -> float:

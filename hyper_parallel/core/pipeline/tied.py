@@ -52,9 +52,8 @@ class TiedWeights:
             for weight in copies[self.rank == first :]:
                 weight.is_tied_copy = True
                 local_part(weight).copy_(local_part(_placed_like(weight, value, key)))
-                weight.is_placed_apart = (
-                    is_dtensor(weight) and weight.placements != value.placements
-                )
+                if is_dtensor(weight):
+                    weight.is_placed_apart = weight.placements != value.placements
         self._is_aligned = True
 
     @contextmanager

@@ -68,11 +68,8 @@ def _later_names(model: nn.Module) -> Iterator[tuple[str, str]]:
                 weight = getattr(module, attribute, None)
                 # Copies that are cut in different ways cannot be parts of one saved tensor.
                 is_apart = getattr(weight, "is_placed_apart", False)
-                if (
-                    id(weight) in names
-                    and not is_apart
-                    and all(first not in n for n in names.values())
-                ):
+                is_here = any(first in each for each in names.values())
+                if id(weight) in names and not (is_apart or is_here):
                     yield names[id(weight)][0], first
 
 
