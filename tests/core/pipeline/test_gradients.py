@@ -8,7 +8,7 @@ from torch import nn
 
 from hyper_parallel.core import pipeline
 from hyper_parallel.core.pipeline import Action, Kind, PipelineSchedule
-from hyper_parallel.testing import CommMode
+from hyper_parallel.testing import CommMode, run_ranks
 from tests.core.pipeline.helpers import (
     STAGES_PER_RANK,
     WIDTH,
@@ -193,6 +193,15 @@ def test_random_plans_run_while_the_batch_changes(world, seed):
     case = Case(world, Random, blocks(6), chunks=2)
     for rows in (6, 6, 7, 12):
         case.check_step(*data(world, rows))
+
+
+def test_receives_pass_sends_on_a_backend_where_nothing_blocks():
+    def train(world):
+        case = Case(world, pipeline.ScheduleInterleaved1F1B, blocks(4), microbatches=6)
+        for rows in (7, 7, 12):
+            case.check_step(*data(world, rows))
+
+    run_ranks(train, 2, target="gloo")
 
 
 @pytest.mark.ranks(2)
