@@ -122,7 +122,8 @@ class Update:
         ours, theirs = (finite(tensor - start) * ~self.noisy for tensor in (actual, value))
         size, last_bits = norm(theirs), torch.finfo(coarser).eps * value.abs()
         # Single elements go astray: by rounding, or by a step in the other direction.
-        slack += float(last_bits.max()) + self.reach / 2 * (self.family == "adam")
+        step = self.reach if self.family == "adam" else float(finite(value - start).abs().max())
+        slack += float(last_bits.max()) + step / 2
         if dtype != self.value.dtype:  # One of the two rounds small steps away.
             slack += (self.steps + 1) / 2 * norm(last_bits)
         stretch = _MAX_STRETCH * size + slack

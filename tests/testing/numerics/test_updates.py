@@ -109,3 +109,15 @@ def test_only_the_smallest_parameters_are_copied(monkeypatch):
     assert steps.history_of(model[0].up.weight).start is None
     assert steps.history_of(model[1].down.bias).start is not None
     assert_parity(reference, model)
+
+
+def test_a_value_that_starts_at_zero_turns_with_its_gradient():
+    gradient, turn = torch.randn(2, 256, dtype=torch.bfloat16)
+    reference, turned, stretched = (nn.Parameter(torch.zeros_like(gradient)) for _ in range(3))
+    reference.grad, turned.grad, stretched.grad = gradient, gradient + 0.1 * turn, 1.4 * gradient
+    for parameter in (reference, turned, stretched):
+        torch.optim.SGD([parameter]).step()
+        parameter.grad = None
+    assert_parity(reference, turned)
+    with diverges("tensor: on rank 0, the value is 1.40 times"):
+        assert_parity(reference, stretched)
