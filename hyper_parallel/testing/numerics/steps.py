@@ -60,6 +60,9 @@ def history_of(parameter: torch.Tensor) -> History | None:
 def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
     if tensor is None or type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
         return None
+    # Sharding frees the storage of a gathered parameter, and reading that would crash.
+    if tensor.layout == torch.strided and not tensor.untyped_storage().nbytes():
+        return None
     with _torch.no_dispatch():
         return tensor.to("cpu", copy=True, non_blocking=True)
 

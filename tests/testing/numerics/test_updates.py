@@ -121,3 +121,10 @@ def test_a_value_that_starts_at_zero_turns_with_its_gradient():
     assert_parity(reference, turned)
     with diverges("tensor: on rank 0, the value is 1.40 times"):
         assert_parity(reference, stretched)
+
+
+def test_the_hook_does_not_read_a_freed_parameter():
+    parameter = nn.Parameter(torch.ones(64))
+    parameter.untyped_storage().resize_(0)
+    torch.optim.SGD([parameter]).step()
+    assert steps.history_of(parameter).start is None
