@@ -2,7 +2,7 @@
 
 from hyper_parallel.testing import intercept
 from hyper_parallel.testing.fake.hub import hub, ordering
-from hyper_parallel.testing.fake.rank import engine, plans
+from hyper_parallel.testing.fake.rank import handover, plans
 from hyper_parallel.testing.source import UNKNOWN_SITE
 
 
@@ -13,4 +13,4 @@ def nothing(*args):
 intercept.user_site = lambda: UNKNOWN_SITE
 plans.lacking = hub.disagreement = nothing
 ordering.GroupOrder.posted = ordering.GroupOrder.matched = nothing
-engine.Engine._claim = lambda self, pending, parts, data: [outputs for _, outputs in parts]
+handover.Handover.take = lambda self, pending, parts, *_: [outputs for _, outputs in parts]

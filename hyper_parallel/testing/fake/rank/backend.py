@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from hyper_parallel.testing import _c10d, _torch, intercept
 from hyper_parallel.testing.calls import Call, Part, reduce_op_name
-from hyper_parallel.testing.fake.rank.engine import Engine, Pending
+from hyper_parallel.testing.fake.rank.engine import Engine
+from hyper_parallel.testing.fake.rank.pending import Pending
 from hyper_parallel.testing.fake.rank.plans import FakeGroup
 from hyper_parallel.testing.fake.rank.work import Future, Work
 from hyper_parallel.testing.fake.rules import RULES

@@ -1,62 +1,33 @@
 """Post a rank's calls to the hub, and deliver their results no sooner than they are waited for."""
 
-from __future__ import annotations
-
 import threading
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from time import monotonic, sleep  # By name, since tests patch the module.
 from typing import Any
 
-from torch import Tensor
-
-from hyper_parallel.testing import _torch
 from hyper_parallel.testing.calls import Call
-from hyper_parallel.testing.fake.arena import Arena, Region
-from hyper_parallel.testing.fake.rank import buffers
-from hyper_parallel.testing.fake.rank.ownership import Claim, Ownership
-from hyper_parallel.testing.fake.rank.plans import FakeGroup, Plan, Plans
+from hyper_parallel.testing.fake.arena import Arena
+from hyper_parallel.testing.fake.rank.handover import Handover
+from hyper_parallel.testing.fake.rank.ownership import Ownership
+from hyper_parallel.testing.fake.rank.pending import Pending
+from hyper_parallel.testing.fake.rank.plans import FakeGroup, Plans
+from hyper_parallel.testing.fake.rank.staging import Staging
 from hyper_parallel.testing.fake.rank.threads import seconds_until_blocked
-from hyper_parallel.testing.fake.request import Piece
-from hyper_parallel.testing.findings import Evidence, Finding
 from hyper_parallel.testing.ranks.link import Link
 from hyper_parallel.testing.sanitize.sanitizer import Sanitizer
 from hyper_parallel.testing.source import Site
 
-# Up to this many bytes for the whole group, data travels inside the messages.
-_INLINE_BYTES = 2**14
 # No rank leaves these before all have entered.
 _SYNCHRONISING = ("barrier", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
-
-
-class Pending:
-    """A call or batch, from when it is made until its results are in the user's buffers."""
-
-    plan: Plan
-    number = 0  # Until it is posted.
-    # For each operation, where its result goes and, once it is matched, what that is.
-    targets: Sequence[Sequence[Tensor]] = ()
-    pieces: Sequence[Sequence[Piece]] | None = None
-    claims: Sequence[Claim] = ()
-    results: Sequence[Tensor] = ()
-    # Its handle, which C++ alone may be holding.
-    work: Any = None
-    token: Any = None
-    source: int | None = None
-    lent = delivered = False
-
-    def __init__(self, calls: list[Call]) -> None:
-        self.calls = calls
 
 
 class Engine:
     """One rank's communication during one test."""
 
     def __init__(self, rank: int, link: Link, arena: Arena, sanitizer: Sanitizer | None) -> None:
-        self._rank = rank
         self._link = link
-        self._arena = arena
-        self._region = Region(arena, rank)
+        self._staging = Staging(arena, rank)
         self._sanitizer = sanitizer
         self._lock = threading.RLock()
         self._waiting_threads: set[int] = set()
@@ -66,6 +37,7 @@ class Engine:
         self._read: list[int] = []
         self.plans = Plans(rank, link)
         self.ownership = Ownership(rank)
+        self._handover = Handover(self.ownership, self._staging, link)
 
     def run(self, call: Call, group: FakeGroup) -> None:
         """Make a blocking call. Most have nothing pending before them, and need no bookkeeping."""
@@ -75,17 +47,17 @@ class Engine:
             return
         ((inputs, outputs),) = call.parts
         plan = self.plans.find(group, (call,), False)
-        data = self._stage(inputs, len(group.ranks))
+        data = self._staging.copy_out(inputs, len(group.ranks))
         number = self._count = self._count + 1
         read, self._read = self._read, []
         ((_, (pieces,), _, lent),), freed = self._link.ask(
             ("call", number, plan.number, data, read)
         )
-        self._write(outputs, pieces)
+        self._staging.copy_in(outputs, pieces)
         if lent:
             self._read.append(number)
         for block in freed:
-            self._region.free(block)
+            self._staging.free(block)
         if call.on_done:
             call.on_done()
 
@@ -103,17 +75,17 @@ class Engine:
             plan = pending.plan = self.plans.find(group, calls, batched)
             if self.ownership.claims:
                 for index, part in enumerate(parts):
-                    self._check_free(pending, index, *part)
+                    self._handover.check_free(pending, index, part, self.wait)
             if self._sanitizer is not None:
                 reads, writes = ([t for part in parts for t in part[side]] for side in (0, 1))
                 queue = plan.queue if group.rules.streams else object()
                 site = calls[0].site
                 pending.token = self._sanitizer.posted(queue, plan.name, site, reads, writes)
-            data, targets = [], []
-            for inputs, outputs in parts:
-                data.append(self._stage(inputs, len(group.ranks)) if inputs else b"")
-                targets.append(outputs)
-            pending.targets = targets if blocking else self._claim(pending, parts, data)
+            data = [self._staging.copy_out(inputs, len(group.ranks)) for inputs, _ in parts]
+            if blocking:
+                pending.targets = [outputs for _, outputs in parts]
+            else:
+                pending.targets = self._handover.take(pending, parts, data, self.wait)
             number = pending.number = self._count = self._count + 1
             self._pending[number] = pending
             read, self._read = self._read, []
@@ -170,75 +142,6 @@ class Engine:
         for pending in list(self._pending.values()):
             self.wait(pending, None)
 
-    def _check_free(
-        self, pending: Pending, index: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        """A call may take over a buffer only from one that its own queue runs before it."""
-        __tracebackhide__ = True
-        plan = pending.plan
-        site = plan.started[index].site
-        for tensors, writes in ((inputs, False), (outputs, True)):
-            for tensor in tensors:
-                for claim in self.ownership.conflicts(tensor, writes):
-                    owner = claim.owner
-                    in_order = owner.plan.queue == plan.queue and plan.group.rules.streams
-                    if in_order and owner is not pending:
-                        self.wait(owner, site)
-                        continue
-                    handed = Evidence(self._rank, f"handed the buffer to {plan.names[index]}", site)
-                    headline = f"rank {self._rank} gave one buffer to two calls that nothing orders"
-                    remedy = "Call wait() on the first before making the second."
-                    self._link.report(
-                        Finding("in-flight", headline, [claim.what, handed], [remedy])
-                    )
-
-    def _stage(self, inputs: Sequence[Tensor], size: int) -> Piece:
-        if len(inputs) == 1 and len(only := buffers.read(inputs[0])) * size <= _INLINE_BYTES:
-            return only.tobytes()
-        chunks = [only] if len(inputs) == 1 else list(map(buffers.read, inputs))
-        nbytes = sum(map(len, chunks))
-        if nbytes * size <= _INLINE_BYTES:
-            return b"".join(chunks)
-        offset, _ = block = self._region.allocate(nbytes)
-        buffers.join_into(self._arena.memory[offset : offset + nbytes], chunks)
-        return block
-
-    def _claim(self, pending: Pending, parts: list[Any], data: list[Piece]) -> list[list[Tensor]]:
-        """Take the buffers over, and return where each operation's result is to go."""
-        plan, ownership = pending.plan, self.ownership
-        claims: list[Claim] = []
-        results: list[Tensor] = []
-        targets = []
-        for index, (inputs, outputs) in enumerate(parts):
-            if (
-                claims
-                and plan.is_p2p
-                and any(ownership.conflicts(t, True) for t in (*inputs, *outputs))
-            ):
-                if _torch.inside_pipelining_warm_up():  # Its messages share one dummy buffer.
-                    targets.append(outputs)
-                    continue
-                self._check_free(pending, index, inputs, outputs)
-            what = plan.started[index]
-            results += outputs or inputs
-            with _torch.no_dispatch():
-                targets.append([t if t.is_sparse else t.detach() for t in outputs])
-                sources = [] if inputs is outputs else [t.detach() for t in inputs]
-            for target in targets[-1]:
-                if not target.is_sparse and target.numel():
-                    claims.append(ownership.claim(target, True, pending, what))
-            for source in sources:
-                if source.is_sparse or not source.numel():
-                    continue
-                if plan.requests[index].kind == "all_gather":
-                    # Gathering in place leaves this rank's own share as it is.
-                    for around in ownership.conflicts(source, writes=False):
-                        buffers.write(source, [self._arena.view(data[index])])
-                        around.note_contents()
-                claims.append(ownership.claim(source, False, pending, what))
-        pending.claims, pending.results = claims, results
-        return targets
-
     def _await(self, pending: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
         if threading.active_count() == 1:
@@ -278,7 +181,7 @@ class Engine:
             pending = self._pending[number]
             pending.pieces, pending.source, pending.lent = pieces, source, lent
         for block in freed:
-            self._region.free(block)
+            self._staging.free(block)
 
     def _deliver_through(self, last: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
@@ -305,21 +208,11 @@ class Engine:
             for pending in done:
                 (self._sanitizer.completed if on_host else self._sanitizer.waited)(pending.token)
 
-    def _write(self, targets: Sequence[Tensor], pieces: Sequence[Piece]) -> None:
-        if len(targets) == 1:
-            buffers.write(targets[0], list(map(self._arena.view, pieces)))
-        elif targets:
-            for target, piece in zip(targets, pieces, strict=True):
-                buffers.write(target, [self._arena.view(piece)])
-
     def _deliver(self, pending: Pending, site: Site | None) -> None:
         __tracebackhide__ = True
-        for claim in pending.claims:
-            if finding := self.ownership.misused(claim, site):
-                self._link.report(finding)
-            self.ownership.release(claim, site)
+        self._handover.give_back(pending, site)
         for index, pieces in enumerate(pending.pieces or ()):
-            self._write(pending.targets[index], pieces)
+            self._staging.copy_in(pending.targets[index], pieces)
         if pending.lent:
             self._read.append(pending.number)
         del self._pending[pending.number]

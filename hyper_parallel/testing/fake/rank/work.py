@@ -1,16 +1,15 @@
 """The handle that an asynchronous call returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from hyper_parallel.testing import _torch
+from hyper_parallel.testing.fake.rank.engine import Engine
+from hyper_parallel.testing.fake.rank.pending import Pending
 from hyper_parallel.testing.source import user_site
-
-if TYPE_CHECKING:
-    from hyper_parallel.testing.fake.rank.engine import Engine, Pending
 
 # C++ can outlive Python's last reference to a handle, and would then wait on an empty shell for
 # ever. So the latest dropped handles are kept, without their tensors. Keeping many would fragment
@@ -22,11 +21,11 @@ _DROPPED_KEPT = 128
 class Work(dist.Work):
     """A plain `Work()` stands for a call that has already returned its result."""
 
-    _engine: "Engine"
-    _pending: "Pending | None" = None
+    _engine: Engine
+    _pending: Pending | None = None
 
     @classmethod
-    def of(cls, engine: "Engine", pending: "Pending") -> "Work":
+    def of(cls, engine: Engine, pending: Pending) -> "Work":
         work = pending.work = cls()
         work._engine, work._pending = engine, pending
         return work
