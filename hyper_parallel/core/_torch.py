@@ -340,14 +340,5 @@ def wrap_full_state_dict_option(gather: Callable, distribute: Callable) -> None:
     _extend_state_dict(wrap)
 
 
-_extensions: list[Callable[[types.ModuleType], None]] = []
-
-
-def _extend_state_dict(extension: Callable[[types.ModuleType], None]) -> None:
-    def apply_all(module: types.ModuleType) -> None:
-        while _extensions:
-            _extensions.pop()(module)
-
-    _extensions.append(extension)
-    # Importing it here would take most of a second, and bring in torch's DTensor and FSDP.
-    when_imported("torch.distributed.checkpoint.state_dict", apply_all)
+# Importing it here would take most of a second, and bring in torch's DTensor and FSDP.
+_extend_state_dict = partial(when_imported, "torch.distributed.checkpoint.state_dict")

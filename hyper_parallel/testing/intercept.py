@@ -12,6 +12,7 @@ import torch
 
 from hyper_parallel.testing import _torch
 from hyper_parallel.testing.calls import DESCRIBERS, Call
+from hyper_parallel.testing.kernels import Kernels
 from hyper_parallel.testing.source import user_site
 
 Observer = Callable[[Call], None]
@@ -24,10 +25,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
 _observers: list[Observer] = []
 _answerers: list[Answerer] = []
-_libraries: list[torch.library.Library] = []
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -57,22 +56,17 @@ def _kernel(name: str) -> Callable[..., Any]:
     return kernel
 
 
+_KERNELS = Kernels({getattr(torch.ops.c10d, name).default: _kernel(name) for name in DESCRIBERS})
+
+
 @contextlib.contextmanager
 def _registered(listeners: list[Any], listener: Any) -> Iterator[None]:
-    with _lock:
-        if not _libraries:
-            library = torch.library.Library("c10d", "IMPL")
-            for name in DESCRIBERS:
-                library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
-            _libraries.append(library)
+    with _KERNELS.registered():
         listeners.append(listener)
-    try:
-        yield
-    finally:
-        with _lock:
+        try:
+            yield
+        finally:
             listeners.remove(listener)
-            if not _observers and not _answerers:
-                _torch.unregister(_libraries.pop())
 
 
 def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:

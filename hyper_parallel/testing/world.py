@@ -72,10 +72,6 @@ def _mesh_shape(axes: dict[str, int], size: int) -> tuple[int, ...]:
     return tuple(size // known if length == -1 else length for length in lengths)
 
 
-def active_world() -> World | None:
-    return World.active
-
-
 def current_world() -> World:
     """This rank's world."""
     if World.active is None:

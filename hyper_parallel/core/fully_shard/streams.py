@@ -27,9 +27,7 @@ class Streams:
         self._offloading: set[Stream] = set()
 
     def record(self, stream: Stream) -> Event:
-        event = self._handle.Event()
-        event.record(stream)
-        return event
+        return devices.record_event(self.device, stream)
 
     def _compute(self) -> Stream:
         return self._handle.current_stream(self.device)

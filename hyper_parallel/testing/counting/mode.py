@@ -38,7 +38,7 @@ class CommMode(CommLog):
                     self._names = self._tracker.names
                     hooks.enter_context(self._tracker.tracking())
                 hooks.callback(self._ranks.clear)
-                hooks.enter_context(functional.tracking_keys())
+                hooks.enter_context(functional.KEY_KERNELS.registered())
                 hooks.enter_context(observing(self._add))
                 self._hooks = hooks.pop_all()
         self._depth += 1

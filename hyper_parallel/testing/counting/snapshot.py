@@ -21,7 +21,7 @@ from hyper_parallel.testing.counting.record import Record, calls_table
 from hyper_parallel.testing.counting.snapshot_format import Row, Snapshot
 from hyper_parallel.testing.options import RunningTest
 from hyper_parallel.testing.source import user_site
-from hyper_parallel.testing.world import active_world
+from hyper_parallel.testing.world import World
 
 UPDATE = "--ranks-update-snapshots"
 
@@ -62,7 +62,7 @@ def check_snapshot(records: list[Record], name: str | None) -> None:
     __tracebackhide__ = True
     if name is not None and not (isinstance(name, str) and name):
         raise ValueError(f"a snapshot's name must be a string that is not empty, not {name!r}")
-    world = active_world()
+    world = World.active
     test, settings = (
         (world.test, world.options) if world else (options.session_test, options.session_options)
     )
