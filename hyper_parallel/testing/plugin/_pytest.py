@@ -66,12 +66,18 @@ def tear_down_to(session: pytest.Session, item: pytest.Item | None) -> None:
     session._setupstate.teardown_exact(item)
 
 
+def _temp_factory(config: Any) -> pytest.TempPathFactory:
+    if not hasattr(config, "_tmp_path_factory"):
+        raise pytest.UsageError("ranks keep their files with pytest's: leave out -p no:tmpdir")
+    return config._tmp_path_factory
+
+
 def base_temp(config: pytest.Config) -> Path:
-    return config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
+    return _temp_factory(config).getbasetemp()
 
 
 def set_base_temp(config: pytest.Config, directory: Path) -> None:
-    factory = config._tmp_path_factory  # type: ignore[attr-defined]
+    factory = _temp_factory(config)
     factory._basetemp, factory._given_basetemp = None, directory
 
 

@@ -63,14 +63,14 @@ def merge(
         phases = _gravest(item, results)
         if chosen.expect and all(phase.passed for phase in phases):
             text = f"expected a finding of the kind {chosen.expect}, but the test ran clean"
-            phases = _unless_expected_to_fail(item, failed(item, text))
+            phases = _unless_expected_to_fail(item, failed(item, text), results)
     elif outcome.kind == chosen.expect:
         phases = [_report(item, when) for when in _PHASES]
     else:
         footer = _footer(item, chosen)
         if outcome.finding is not None:
             text = "\n  ".join([str(outcome.finding), *footer])
-            phases = _unless_expected_to_fail(item, failed(item, text))
+            phases = _unless_expected_to_fail(item, failed(item, text), results)
         else:
             phases = _own_failure(item, outcome, results, footer)
     _attach_output(phases, results, seats)
@@ -132,11 +132,16 @@ def _own_failure(
 
 
 def _unless_expected_to_fail(
-    item: pytest.Item, phases: list[pytest.TestReport]
+    item: pytest.Item, phases: list[pytest.TestReport], results: dict[int, RankResult]
 ) -> list[pytest.TestReport]:
     xfail = None if item.config.option.runxfail else _pytest.evaluate_xfail_marks(item)
+    # A marker that a fixture or the test adds is known only in the ranks.
+    made = (data for result in results.values() for data in result.phases.values())
+    reasons = [data["wasxfail"] for data in made if "wasxfail" in data]
     if xfail and (xfail.raises is None or _covers_findings(xfail.raises)):
-        phases[1].outcome, phases[1].wasxfail = "skipped", xfail.reason
+        reasons = [xfail.reason]
+    if reasons:
+        phases[1].outcome, phases[1].wasxfail = "skipped", reasons[0]
     return phases
 
 

@@ -41,6 +41,5 @@ class Outcome:
 
     def trace(self, name: str, verdict: str, options: Options, message: str) -> TestTrace:
         size, backend = len(self.calls), options.backend
-        return TestTrace(
-            name, verdict, size, backend, self.duration, message, self.finding, self.calls
-        )
+        details = self.duration, message, self.finding, self.calls, self.kind
+        return TestTrace(name, verdict, size, backend, *details)

@@ -77,6 +77,10 @@ def test_skips_and_expected_failures(run):
         def test_xfailed_finding(world):
             if world.rank: dist.barrier()
 
+        def test_late_marker(world, request):
+            request.applymarker(pytest.mark.xfail)
+            if world.rank: dist.barrier()
+
         def test_imperative(world):
             if world.rank: pytest.xfail("known")
             dist.barrier()
@@ -96,12 +100,20 @@ def test_skips_and_expected_failures(run):
         "test_strict": "failed",
         "test_other_error": "failed",
         "test_xfailed_finding": "xskipped",
+        "test_late_marker": "xskipped",
         "test_imperative": "xskipped",
         "test_raises": "passed",
         "test_backends": "skipped",
     }
     assert "skipped the test" in reports["test_one_skips_a_barrier"].longreprtext
     assert "runs only on gloo" in reports["test_backends"].longreprtext
+
+
+def test_a_run_without_pytests_temporary_directories_is_refused(pytester, write):
+    write("@pytest.mark.ranks(2)\ndef test_it(): pass")
+    result = pytester.runpytest("-p", "no:tmpdir")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert "leave out -p no:tmpdir" in result.stderr.str()
 
 
 def test_fixtures_run_in_each_rank_and_scopes_hold(run, pytester):
