@@ -1,6 +1,9 @@
 """Patterns that look like faults, and are legal on NCCL. None may give a finding."""
 
+import gc
+import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -252,3 +255,22 @@ def test_a_collective_on_a_side_stream(world, x):
         work = dist.all_reduce(x, async_op=True)
     work.wait()
     assert x[0] == 6
+
+
+@pytest.mark.ranks(2, backends=["fake"])
+def test_a_call_beside_another_thread_keeps_no_tensor_of_its_callers(world):
+    def reduce():
+        tensor = torch.ones(4, device=world.device)
+        dist.all_reduce(tensor)
+        return weakref.ref(tensor)
+
+    finished = threading.Event()
+    thread = threading.Thread(target=finished.wait)
+    thread.start()
+    gc.disable()
+    try:
+        assert reduce()() is None
+    finally:
+        gc.enable()
+        finished.set()
+        thread.join()

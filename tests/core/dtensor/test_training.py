@@ -252,7 +252,7 @@ def test_local_map(world, rows):
         local_map(torch.mm, None)(*placed)
 
 
-@pytest.mark.ranks(2, isolate=True)
+@pytest.mark.ranks(2)
 def test_a_compiled_function(world):
     compiled = torch.compile(lambda x: (x @ x.t()).sin().sum(0), backend="aot_eager")
     assert_like_plain(compiled, world.mesh(x=2), (values(world, 3, 4), S0))

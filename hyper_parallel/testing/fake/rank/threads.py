@@ -25,6 +25,7 @@ _DAEMON_SECONDS = 1.0
 def seconds_until_blocked(waiting: Container[int]) -> float:
     """How long the threads outside `waiting` must stay as they are, for the rank to be blocked."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # A cycle would keep every caller's tensors until a GC.
     awake = [
         thread
         for thread in threading.enumerate()
