@@ -74,8 +74,9 @@ def distribute_module(
             partition_fn(name, child, mesh)
     replicas: dict[Tensor, Tensor] = {}
     for child in module.modules():
-        for name, tensor in [*child._parameters.items(), *child._buffers.items()]:
-            if tensor is None or isinstance(tensor, DTensor):
+        own: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+        for name, tensor in [*child.named_parameters(**own), *child.named_buffers(**own)]:
+            if isinstance(tensor, DTensor):
                 continue
             if tensor not in replicas:
                 replica = replicas[tensor] = distribute_tensor(tensor, mesh)

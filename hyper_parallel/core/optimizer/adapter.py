@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hyper_parallel.core.optimizer.shards import local
+from hyper_parallel.core.shards import local
 
 Group = dict[str, Any]
 State = dict[str, Any]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hyper_parallel.core import device
 from hyper_parallel.core.optimizer.config import ADAM_KEYS, MUON_KEYS
-from hyper_parallel.core.optimizer.shards import MemoryOrder, from_shard, local
+from hyper_parallel.core.optimizer.memory_order import MemoryOrder
+from hyper_parallel.core.shards import from_shard, local
 
 # A trainer may keep notes of its own beside these, and change them without a new layout.
 UPDATED_KEYS = ("step", *ADAM_KEYS, *MUON_KEYS)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.optimizer.delegating import evaluate
-from hyper_parallel.core.optimizer.shards import is_distributed, local, placed_like
 from hyper_parallel.core.optimizer.spread import Job, cut_order, map_whole_matrices
+from hyper_parallel.core.shards import is_distributed, local, placed_like
 
 Group = dict[str, Any]
 

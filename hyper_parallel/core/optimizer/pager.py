@@ -20,7 +20,7 @@ from torch import Tensor
 
 from hyper_parallel.core import device
 from hyper_parallel.core.optimizer.host_state import Fence, HostState, Piece
-from hyper_parallel.core.optimizer.shards import local
+from hyper_parallel.core.shards import local
 
 ALIGNMENT = 16  # Bytes. Accelerators' kernels vectorise only on aligned tensors.
 

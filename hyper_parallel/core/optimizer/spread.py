@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from hyper_parallel.core.dtensor import InnerShard
 from hyper_parallel.core.dtensor.layout import Axis, chunk_span, grid_of
 from hyper_parallel.core.optimizer.partition import assign
-from hyper_parallel.core.optimizer.shards import shard_dims
+from hyper_parallel.core.shards import shard_dims
 
 Shape = tuple[int, int]
 

@@ -11,7 +11,7 @@ from hyper_parallel.core import _torch
 from hyper_parallel.core.optimizer.adapter import ElementwiseAdapter, Group, Kernel, State, Work
 from hyper_parallel.core.optimizer.config import ADAM_KEYS
 from hyper_parallel.core.optimizer.partition import SERIAL_ELEMENTS
-from hyper_parallel.core.optimizer.shards import local
+from hyper_parallel.core.shards import local
 
 Columns = tuple[list[Tensor], list[Tensor], list[Tensor], list[Tensor]]
 

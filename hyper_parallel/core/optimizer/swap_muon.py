@@ -9,7 +9,7 @@ from hyper_parallel.core._torch import step_without_hooks
 from hyper_parallel.core.optimizer.adapter import Adapter, Group, State, Work
 from hyper_parallel.core.optimizer.config import MUON_KEYS
 from hyper_parallel.core.optimizer.muon import check_group
-from hyper_parallel.core.optimizer.shards import from_shard, is_distributed, shard_dims
+from hyper_parallel.core.shards import from_shard, is_distributed, shard_dims
 
 
 class MuonAdapter(Adapter):

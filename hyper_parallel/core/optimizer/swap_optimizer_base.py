@@ -19,7 +19,7 @@ from hyper_parallel.core.optimizer.host_state import Fence, HostState
 from hyper_parallel.core.optimizer.pager import Pager, Partition, Staged, Visit
 from hyper_parallel.core.optimizer.partition import Item, partition
 from hyper_parallel.core.optimizer.scratch import plan_runs
-from hyper_parallel.core.optimizer.shards import from_shard, is_distributed, local, placed_like
+from hyper_parallel.core.shards import from_shard, is_distributed, local, placed_like
 
 
 @contextmanager

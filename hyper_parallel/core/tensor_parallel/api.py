@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from hyper_parallel.core._torch import own_modules, own_parameters
 from hyper_parallel.core.dtensor.layout import grid_of
 
 from .region import Region
@@ -18,7 +19,7 @@ def _matches(module: nn.Module, parts: list[str]) -> Iterator[nn.Module]:
     if not parts:
         yield module
         return
-    for name, child in module._modules.items():
+    for name, child in own_modules(module).items():
         if child is not None and fnmatch.fnmatchcase(name, parts[0]):
             yield from _matches(child, parts[1:])
 
@@ -63,7 +64,7 @@ def parallelize_module(
         style._apply(child, mesh)
     # A weight tied to a module outside the plan stays tied.
     for child in module.modules():
-        for name, parameter in child._parameters.items():
+        for name, parameter in own_parameters(child).items():
             if parameter is not None:
-                child._parameters[name] = region.sharded.get(parameter, parameter)
+                own_parameters(child)[name] = region.sharded.get(parameter, parameter)
     return module

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hyper_parallel.core._torch import root_mesh
+from hyper_parallel.core._torch import root_mesh, write_count
 from hyper_parallel.core.dtensor import DTensor, Placement, distribute_tensor
 from hyper_parallel.core.dtensor.dtensor import cross
 from hyper_parallel.core.dtensor.joining import infer_shape
@@ -110,15 +110,11 @@ class Region:
         so that it is gathered once and its gradient is summed once.
         """
         tracked = not torch.is_inference_mode_enabled() and not tensor.is_inference()
-        state = (
-            placement,
-            tracked and tensor._version,
-            torch.is_grad_enabled(),
-            tensor.requires_grad,
-        )
+        state = placement, write_count(tensor), torch.is_grad_enabled(), tensor.requires_grad
         last = self._gathered
         if (
-            last
+            tracked
+            and last
             and last.source() is tensor
             and last.state == state
             and id(reader) not in last.readers

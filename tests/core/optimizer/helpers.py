@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 import hyper_parallel
 from hyper_parallel import SwapOptimizerConfig, swap_optimizer
-from hyper_parallel.core.optimizer.shards import from_shard
+from hyper_parallel.core.shards import from_shard
 
 # Odd sizes, one tensor that outweighs the others, and some below `min_numel`.
 SHAPES = [(37, 11), (5,), (101, 43), (), (3, 50, 2), (0, 4), (129,)]
