@@ -26,6 +26,7 @@ current_backward_id = torch._C._current_graph_task_id
 next_node_number = torch._C._autograd._get_sequence_nr
 no_dispatch = torch._C._DisableTorchDispatch
 
+_DDP_MODULES = ("torch.nn.parallel.", "torch.distributed.algorithms.")
 _META = torch.DispatchKey.Meta
 _BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
@@ -177,6 +178,14 @@ def inside_blocking_p2p() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def may_be_read_by_ddp() -> bool:
+    """Whether a future made now can reach DDP's reducer, which waits for it in C++."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_DDP_MODULES):
+        frame = frame.f_back
+    return frame is not None or current_backward_id() >= 0
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -203,3 +203,21 @@ def test_a_fault_after_many_repeats_of_one_call(fault, kind, detail):
 
     failure = failure_of(program)
     assert failure.kind == kind and detail in str(failure)
+
+
+@pytest.mark.ranks(2, backends=["fake"])
+def test_the_future_of_a_collective_does_not_block_early(world):
+    total, message = torch.ones(2, 1) + world.rank
+    if world.rank:
+        dist.recv(message, 0)
+    future = dist.all_reduce(total, async_op=True).get_future()
+    if not world.rank:
+        dist.send(message, 1)
+    assert (future.wait()[0].item(), future.value()[0].item(), message.item()) == (3, 3, 1)
+
+
+@pytest.mark.ranks(2, expect="in-flight")
+def test_a_missing_wait_on_a_future(world):
+    total = torch.ones(1)
+    dist.all_reduce(total, async_op=True).get_future()
+    assert total.item() == 2

@@ -67,9 +67,11 @@ class Work(dist.Work):
 
     @_torch.hidden_from_dynamo
     def get_future(self) -> torch.futures.Future:
-        """DDP waits for a collective's future in C++, out of our sight, so that one comes done."""
-        future = Future(self)
-        if self._pending is None or not self._pending.number or not self._pending.plan.is_p2p:
+        """DDP waits for a collective's future out of our sight, so one that it may get is done."""
+        future, pending = Future(self), self._pending
+        if not (pending and pending.number) or (
+            not pending.plan.is_p2p and _torch.may_be_read_by_ddp()
+        ):
             future.wait()
         return future
 
@@ -80,7 +82,7 @@ class Work(dist.Work):
 
 
 class Future(torch.futures.Future):
-    """It blocks only when asked for its value, since a send's partners may not be posted yet."""
+    """It blocks only when asked for its value, since the call's partners may not be posted yet."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
@@ -90,6 +92,8 @@ class Future(torch.futures.Future):
         if not super().done():
             self.set_result(self._work.complete())
         return super().wait()
+
+    value = wait
 
     def done(self) -> bool:
         return self._work.is_completed() and self.wait() is not None
