@@ -120,6 +120,15 @@ class Twins:
         assert_same(states[1], states[0])
 
 
+def shard_layers(world, blocks, root=False, **options):
+    twins = Twins(world, Net(blocks))
+    for layer in (*twins.model.blocks, twins.model.head):
+        fully_shard(layer, **options)
+    if root:
+        fully_shard(twins.model)
+    return twins
+
+
 def assert_same(found, expected):
     """As `assert_close` on whole tensors, but with one comparison a dtype, for speed."""
 
