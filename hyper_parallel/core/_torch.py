@@ -222,11 +222,29 @@ def join_meshes(*meshes: device_mesh.DeviceMesh) -> device_mesh.DeviceMesh:
 # Autograd's engine, as fully_shard follows it. Nodes are numbered in the order they are made.
 current_backward_id = torch._C._current_graph_task_id  # -1 outside backward.
 next_node_number = torch._C._autograd._get_sequence_nr
-will_run_in_backward = torch._C._will_engine_execute_node
 backward_reaches_all_leaves = torch.autograd._is_checkpoint_valid
 call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 hidden_from_dynamo = torch._disable_dynamo
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def will_run_in_backward(node: torch.autograd.graph.Node) -> bool:
+    """The engine's own answer leaves out the node that a backward starts from."""
+    return node is torch._C._current_autograd_node() or torch._C._will_engine_execute_node(node)
+
+
+def passed_over_by_dynamo(function: Any) -> Any:
+    """As with torch's own `_call_impl`, what it calls is compiled and its own frame is not."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def wrap_compiled_call(module: torch.nn.Module, wrap: Callable[[Callable], Callable]) -> None:
+    """`module.compile()` keeps the `_call_impl` of the class that the module had then."""
+    if module._compiled_call_impl is not None:
+        module._compiled_call_impl = wrap(module._compiled_call_impl)
 
 
 def node_number(node: torch.autograd.graph.Node) -> int:

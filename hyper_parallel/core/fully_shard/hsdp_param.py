@@ -227,7 +227,7 @@ class HSDPParam:
         total, self._accumulated = self._accumulated, None
         if total is None or grad is None:
             return grad if total is None else total
-        return total + grad
+        return total.add_(grad)
 
     def take_gradient(self) -> Tensor | None:
         """The gradient that is not yet reduced, with the sharded dim first."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from hyper_parallel.core import _torch
 from hyper_parallel.core.fully_shard.callers import outermost_call
@@ -43,6 +44,7 @@ class HSDPScheduler:
         self.tapes: weakref.WeakSet[Tape] = weakref.WeakSet()
         self.walk: Walk | None = None
         self._recording: Tape | None = None
+        self._double_backward_hooks: list[RemovableHandle] = []
 
     def enter(self, unit: Unit, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         in_backward = _torch.current_backward_id() >= 0
@@ -154,8 +156,28 @@ class HSDPScheduler:
         if self.is_last_backward:
             self.streams.wait_for_gradients()
         self.walk = None
+        self._watch_for_double_backward()
         for unit in self.units:
             unit.pairing.compare()
+
+    def _watch_for_double_backward(self) -> None:
+        """A loss made of gradients alone can reach the parameters and pass no unit's output."""
+        for hook in self._double_backward_hooks:
+            hook.remove()
+        self._double_backward_hooks = [
+            param.unsharded.register_post_accumulate_grad_hook(self._on_double_backward)
+            for unit in self.units
+            if unit.awaits_double_backward
+            for param in unit.params
+            if param.unsharded.requires_grad
+        ]
+
+    def _on_double_backward(self, _param: Tensor) -> None:
+        _torch.call_after_backward(self._finish_if_not_walked)
+
+    def _finish_if_not_walked(self) -> None:
+        if self.walk is None and self._double_backward_hooks:
+            self.finish_backward()
 
     def _recover_from_failed_backward(self) -> None:
         self.walk = None

@@ -34,9 +34,10 @@ class HSDPModule(nn.Module):
         # Slicing a Sequential calls its class; the slice is an ordinary module.
         return cls._unsharded_class(*args, **kwargs)
 
+    @_torch.passed_over_by_dynamo
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         # Not `__call__`, which a layer that checkpoints `super().__call__` would go around.
-        return _run_or_unwind(self, super()._call_impl, args, kwargs)
+        return _run_or_unwind(self, super()._call_impl, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(
@@ -146,14 +147,12 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
         args, kwargs = _before_forward(module, args, kwargs)
         return _after_forward(module, args, method(*args, **kwargs))
 
-    @functools.wraps(method)
-    def as_forward(*args: Any, **kwargs: Any) -> Any:
-        return _run_or_unwind(module, run, args, kwargs)
-
-    setattr(module, method_name, as_forward)
+    as_forward = functools.partial(_run_or_unwind, module, run)
+    setattr(module, method_name, functools.update_wrapper(as_forward, method))
 
 
-def _run_or_unwind(module: HSDPModule, run: Callable, args: tuple, kwargs: dict) -> Any:
+@_torch.passed_over_by_dynamo
+def _run_or_unwind(module: HSDPModule, run: Callable, /, *args: Any, **kwargs: Any) -> Any:
     depth = len(module._hsdp_scheduler.calls)
     try:
         return run(*args, **kwargs)
@@ -167,6 +166,7 @@ def attach(module: nn.Module, unit: Unit, scheduler: HSDPScheduler) -> None:
     original: type = type(module)
     module.__class__ = _sharded_class(original)
     vars(module).update(_hsdp_unit=unit, _hsdp_scheduler=scheduler)
+    _torch.wrap_compiled_call(module, lambda run: functools.partial(_run_or_unwind, module, run))
     module.register_forward_pre_hook(_before_forward, prepend=True, with_kwargs=True)
     module.register_forward_hook(_after_forward)
 

@@ -64,6 +64,7 @@ class Tape:
         self._newest_root = 0
         self._first_entry: dict[Unit, int] = {}
         self._boundaries: list[weakref.ref[Any]] = []
+        self._inputs_require_grad = False
         self._newest_hooked = -1
         self._newest_trainable = -1  # The position of its entry.
         self._undecided: dict[int, Tensor] = {}  # See Note [Frozen units].
@@ -99,6 +100,8 @@ class Tape:
             was_in_use |= region.first_entry.setdefault(unit, position) < position
         is_first = self._first_entry.setdefault(unit, position) == position
         self._add(Mark(unit, False, region, is_first, position == self._newest_root, was_in_use))
+        if not position:
+            self._inputs_require_grad = _torch.any_requires_grad(*inputs)
         if unit.is_trainable():
             self._newest_trainable = position
         for node in nodes_of(inputs):
@@ -135,7 +138,7 @@ class Tape:
         # Nodes newer than the output, such as an auxiliary loss's, would run before its hook.
         if is_outermost or max(nodes, default=-1) != _torch.next_node_number() - 1:
             output = map_tensors(self._add_boundary, output)
-            nodes = _nodes_since(first_node, output)
+            nodes |= _nodes_since(first_node, output)  # A hook may have kept the earlier ones.
         if nodes or self._newest_trainable >= self._first_entry[unit]:
             needs_backward = True
         if isinstance(needs_backward, Tensor):
@@ -195,8 +198,10 @@ class Tape:
             for unit in tape._first_entry
         }
         walk = self._walk = Walk(self._marks, reduced_later)
-        for scheduler in () if self._is_recomputation else self._schedulers:
+        for scheduler in self._schedulers:
             newer = scheduler.walk
+            if newer and self._is_recomputation:
+                continue  # It runs inside the user's backward, which is the one to finish.
             if newer and newer is not walk and newer.backward_id == walk.backward_id:
                 newer.go_to(START)
             scheduler.walk = walk
@@ -204,11 +209,11 @@ class Tape:
         return walk
 
     def _finish(self, walk: Walk) -> None:
-        if walk.is_complete:
+        # Where `autograd.grad` asks for the inputs' gradient, its last unit can differ by rank.
+        if walk.is_complete or self._inputs_require_grad:
             walk.go_to(START)
-        # A recomputation's backward may run inside the user's, which is the one to finish.
         for scheduler in reversed(self._schedulers):
-            if scheduler.walk is (None if self._is_recomputation else walk):
+            if scheduler.walk is walk:
                 scheduler.finish_backward()
 
 

@@ -193,6 +193,7 @@ class Unit:
         if self.holds:
             return
         self.on_recomputation = None
+        self.members_to_run.clear()  # Of a recomputation, which may stop early.
         if self.reshard_after_backward or self.state is State.GATHERING:
             self.reshard_in_backward()
         self.date_copy()

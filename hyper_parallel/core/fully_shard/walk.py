@@ -61,7 +61,7 @@ class Walk:
     def _end_unit(self, mark: Mark, position: int) -> None:
         unit = mark.unit
         if mark.is_first_entry and unit not in self._reduced_later:
-            if self._reducing_on not in (None, unit.streams):  # They are another root's.
+            if self._reducing_on is not None:  # Also for a frozen unit, or another root's.
                 self._reducing_on.free_scatter_input()
             self._reducing_on = unit.streams
             unit.finish_backward()

@@ -42,13 +42,15 @@ def gpt2():
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(("make", "checkpointing"), [(llama, False), (llama, True), (gpt2, False)])
-def test_hugging_face_models_train_unchanged(world, make, checkpointing):
+@pytest.mark.parametrize(
+    ("make", "reentrant"), [(llama, None), (llama, False), (gpt2, None), (gpt2, True)]
+)
+def test_hugging_face_models_train_unchanged(world, make, reentrant):
     model, layers = make()
     twins = Twins(world, model)
     twins.batch = tokens
-    if checkpointing:
-        model.gradient_checkpointing_enable()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for layer in layers:
         fully_shard(layer)
     fully_shard(model)

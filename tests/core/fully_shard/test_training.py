@@ -478,6 +478,30 @@ def test_gradient_penalty(world):
 
 
 @on_two
+def test_a_loss_made_of_gradients_alone(world):
+    def loss(model, x, rank):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope.square().sum()
+
+    twins = Twins(world, nn.Linear(WIDTH, 2, bias=False))
+    fully_shard(twins.model)
+    twins.train(loss)
+
+
+@on_two
+def test_a_loss_on_what_an_earlier_hook_kept(world):
+    def loss(model, x, rank):
+        model(x)
+        return model.kept.square().mean()
+
+    twins = Twins(world, Block())
+    for model in (twins.reference, twins.model):
+        model.register_forward_hook(lambda module, _, output: setattr(module, "kept", output))
+    fully_shard(twins.model, reshard_after_forward=True)
+    twins.train(loss, steps=1)
+
+
+@on_two
 def test_sharding_for_inference_only(world):
     with torch.inference_mode():
         twins = Twins(world).shard(reshard_after_forward=False)
@@ -547,9 +571,18 @@ def test_clipping_while_units_are_gathered(world):
 
 @pytest.mark.ranks(2)
 def test_under_torch_compile(world):
-    twins = Twins(world, Net(1)).shard()
-    twins.model.blocks[0].compile(backend="eager")
-    twins.train()
+    twins = Twins(world)
+    before, after = twins.model.blocks
+    before.compile(backend="eager", fullgraph=True)
+    twins.shard()
+    after.compile(backend="eager", fullgraph=True)
+
+    def route(net, x):
+        for block in net.blocks:  # Each recomputation ends with an exception.
+            x = checkpoint(block, x, use_reentrant=False)
+        return net.head(x)
+
+    twins.train(routed(route))
 
 
 @on_two
