@@ -266,6 +266,11 @@ def checkpoint_frames() -> list[Any]:
     return frames
 
 
+def placeholders_of(frame: Any) -> list[Any]:
+    """Grows by a weak reference for each tensor that the checkpoint will have to recompute."""
+    return frame.weak_holders
+
+
 def call_before_recomputation(frame: Any, callback: Callable[[], None]) -> None:
     recompute = frame.recompute_fn
 

@@ -44,8 +44,12 @@ class Checkpoints(NamedTuple):
 class Region:
     """The marks from `start` to before `stop`."""
 
-    def __init__(self, start: int, is_reentrant: bool) -> None:
+    def __init__(self, start: int, checkpoints: Checkpoints) -> None:
         self.start = self.stop = start
-        self.is_reentrant = is_reentrant
+        self.is_reentrant = not checkpoints.frames
+        # If there are any, even units that no gradient passes through are run again.
+        self.placeholders = (
+            [] if self.is_reentrant else _torch.placeholders_of(checkpoints.outermost)
+        )
         self.is_nested = False  # An inner checkpoint can recompute at any time.
         self.first_entry: dict[Unit, int] = {}

@@ -113,7 +113,7 @@ class Tape:
         region = self._newest_region
         if region is None or Tape.of(checkpoints) is not self:
             checkpoints.outermost._hsdp_tape = self
-            region = self._newest_region = Region(len(self._marks), not checkpoints.frames)
+            region = self._newest_region = Region(len(self._marks), checkpoints)
             checkpoints.call_before_recomputation(partial(self._on_recomputation, region))
         region.is_nested |= len(checkpoints.frames) + len(checkpoints.nodes) > 1
         self._boundaries += map(weakref.ref, checkpoints.nodes)

@@ -83,7 +83,8 @@ class Walk:
         """See Note [Checkpoints] in checkpoints.py."""
         if region not in self._gathered:
             self._gathered.add(region)
-            if any(mark.is_exit for mark in self._marks[region.start : region.stop]):
+            marks = self._marks[region.start : region.stop]
+            if region.placeholders or any(mark.is_exit for mark in marks):
                 for unit in region.first_entry:
                     unit.unshard()
                     unit.on_recomputation = partial(self._on_recomputed_call, region, unit)

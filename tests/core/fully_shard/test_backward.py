@@ -265,6 +265,21 @@ def test_a_backward_that_starts_at_a_reentrant_checkpoint(world):
 
 
 @on_two
+def test_one_rank_recomputes_a_frozen_layer_that_no_gradient_passes(world):
+    def loss(model, x, rank):
+        def route(net, x):
+            y = net.blocks[1](x)
+            return net.head([y, non_reentrant(lambda y: net.blocks[0](x) * y, y)][rank])
+
+        return model(x, route).square().mean()
+
+    twins = shard_layers(world, 2, root=True)
+    for net in (twins.reference, twins.model):
+        net.blocks[0].requires_grad_(False)
+    twins.train(loss, steps=1)
+
+
+@on_two
 def test_an_inputs_gradient_passes_a_layer_on_one_rank(world):
     def route(net, x):
         return net.head([x, net.blocks[1](net.blocks[0](x))][world.rank]).square().mean()
