@@ -101,7 +101,7 @@ class Tape:
         is_first = self._first_entry.setdefault(unit, position) == position
         self._add(Mark(unit, False, region, is_first, position == self._newest_root, was_in_use))
         if not position:
-            self._inputs_require_grad = _torch.any_requires_grad(*inputs)
+            self._inputs_require_grad = any(t.requires_grad for t in find_tensors(inputs))
         if unit.is_trainable():
             self._newest_trainable = position
         for node in nodes_of(inputs):
