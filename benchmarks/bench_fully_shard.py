@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -26,6 +27,16 @@ def linear(width):
 
 def transformer(width):
     return nn.TransformerEncoderLayer(width, 2, 4 * width, dropout=0.0, batch_first=True)
+
+
+def checkpointed(width):
+    return checkpoint_wrapper(transformer(width))
+
+
+def mostly_frozen(width):
+    layer = transformer(width).requires_grad_(False)
+    layer.linear1.requires_grad_(True)
+    return layer
 
 
 def make_step(library, mesh, layer, layers, width, bf16=False, microbatches=1, clip=False, **adam):
@@ -88,11 +99,11 @@ def time_steps(world):
     return seconds
 
 
-def measure_step(world, axes, **options):
+def measure_step(world, axes, layer=transformer, **options):
     """For each library: collectives, bytes and peak memory of a step after the first."""
     figures = []
     for library in LIBRARIES:
-        step = make_step(library, world.mesh(**axes), transformer, 4, 66, **options)
+        step = make_step(library, world.mesh(**axes), layer, 4, 66, **options)
         step()
         gc.collect()
         with CommMode() as comm, world.memory() as memory:
@@ -111,6 +122,8 @@ def rows():
         ("FSDP", {"dp": 4}, {}),
         ("HSDP", {"replicate": 2, "shard": 2}, {}),
         ("bfloat16, 3 microbatches", {"dp": 4}, {"bf16": True, "microbatches": 3}),
+        ("checkpointed layers", {"dp": 4}, {"layer": checkpointed}),
+        ("mostly frozen layers", {"dp": 4}, {"layer": mostly_frozen}),
     ]:
         calls, sent, peak = run_ranks(partial(measure_step, **options), 4, axes)[0]
         yield Row(f"Collectives: {name}", *calls, "calls", PEER, 1)
