@@ -23,7 +23,6 @@ from hyper_parallel import (
     split_layers,
     swap_optimizer,
 )
-from hyper_parallel.core.pipeline import under_every_name
 
 MAX_NORM = 0.25
 SEQUENCE, WHOLE = Shard(1), Replicate()
@@ -92,9 +91,7 @@ class ParallelTrainer:
         return norm
 
     def save(self, path):
-        state = self._state()
-        state["optim_state_dict"] = under_every_name(self.model, state["optim_state_dict"])
-        dcp.save(state, checkpoint_id=path)
+        dcp.save(self._state(), checkpoint_id=path)
 
     def load(self, path):
         state = self._state()
