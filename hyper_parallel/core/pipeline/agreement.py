@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from hyper_parallel.core.pipeline.actions import ScheduleError
-from hyper_parallel.core.pipeline.layers import Keywords, Site
+from hyper_parallel.core.pipeline.layers import Keywords
 from hyper_parallel.core.pipeline.loose_ends import Ends, join_ends
+from hyper_parallel.core.pipeline.tie_watch import Site
 
 
 class Claim(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-NAMES, TIES, FOUND_TIES = "_pipeline_names", "_pipeline_ties", "_pipeline_found_ties"
+from hyper_parallel.core.pipeline.tie_watch import Site, untie_copies
 
-Site = tuple[nn.Module, str]
-"""A module and the name of one of its own parameters."""
+NAMES, TIES, FOUND_TIES = "_pipeline_names", "_pipeline_ties", "_pipeline_found_ties"
 
 
 def label_layers(model: nn.Module) -> None:
     """Note on each submodule its name in `model`, and which of its weights are tied."""
+    untie_copies(model.modules())
     names = defaultdict(list)
     uses: defaultdict[int, dict[str, Site]] = defaultdict(dict)
     for name, module in model.named_modules(remove_duplicate=False):

@@ -8,22 +8,22 @@ is an error.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
-from hyper_parallel.core._torch import own_parameters
 from hyper_parallel.core.pipeline.actions import ScheduleError
-from hyper_parallel.core.pipeline.layers import Site, tie_label
-from hyper_parallel.core.pipeline.tie_watch import ENDS, REPEATS
+from hyper_parallel.core.pipeline.layers import tie_label
+from hyper_parallel.core.pipeline.tie_watch import REPEATS, Site, age, ties_in
 
 
 class Ends(NamedTuple):
     """The part of one tie that one rank holds."""
 
     tie: str
-    serial: int
-    """Tells apart the ties that are described alike."""
+    serials: tuple[int, int]
+    """Tell apart the ties that are described alike: one counts from the latest, one from the
+    first. Ranks may have built different numbers of other models, earlier or since."""
     size: int
     held: tuple[int | str | None, ...]
     """The positions of the ends. Those of a repeated layer are unknown, so it gives where it is
@@ -39,13 +39,9 @@ def held_ends(layers: dict[str, nn.Module]) -> list[tuple[Ends, list[Site]]]:
         for name, module in layer.named_modules(prefix=key, remove_duplicate=False):
             uses[module].append(f"{type(layer).__name__} {name.partition('.')[2]}")
     found = [pair for module, names in uses.items() for pair in _repeats(module, names)]
-    ties: dict[int, tuple[dict[str, Any], dict[int, Site]]] = {}
-    for module in uses:
-        for name, (tie, position) in vars(module).get(ENDS, {}).items():
-            if own_parameters(module).get(name) is not None:
-                ties.setdefault(id(tie), (tie, {}))[1][position] = module, name
-    for tie, held in ties.values():
-        ends = Ends(" = ".join(tie["ends"].values()), tie["serial"], len(tie["ends"]), tuple(held))
+    for tie, held in ties_in(uses):
+        serials = age(tie), tie["serial"]
+        ends = Ends(" = ".join(tie["ends"].values()), serials, len(tie["ends"]), tuple(held))
         found.append((ends, list(held.values())))
     return [(ends._replace(label=tie_label(sites)), sites) for ends, sites in found]
 
@@ -57,7 +53,7 @@ def _repeats(module: nn.Module, uses: list[str]) -> Iterator[tuple[Ends, list[Si
         for path, _ in module.named_parameters():
             parent, _, name = path.rpartition(".")
             tie = f"{type(module).__name__}.{path} of layers {', '.join(names)}"
-            yield Ends(tie, 0, len(names), held), [(module.get_submodule(parent), name)]
+            yield Ends(tie, (0, 0), len(names), held), [(module.get_submodule(parent), name)]
 
 
 def join_ends(everyone: Sequence[Ends]) -> dict[Ends, str]:
@@ -79,15 +75,22 @@ def _join_alike(alike: list[Ends]) -> Iterator[tuple[Ends, str]]:
         return  # as when each layer took over the weight of one that it replaced
     if are_equal and isinstance(sample, str) and len(loose) > 1:
         raise _unclear(tie)  # each rank may have built a layer of its own, with an alias
-    groups = defaultdict(list)
-    is_one = _fit(loose)  # then the serials may differ: some rank built a model more
-    for ends in loose:
-        groups[0 if is_one else ends.serial].append(ends)
-    for serial, group in groups.items():
-        if len(loose) > 1 and (len(group) == 1 or not _fit(group)):
-            raise _unclear(tie)
-        key = next((ends.label for ends in group if ends.label), f"{tie} #{serial}")
+    for number, group in enumerate(_groups(loose)):
+        key = next((ends.label for ends in group if ends.label), f"{tie} #{number}")
         yield from ((ends, key) for ends in group if not ends.label)
+
+
+def _groups(loose: list[Ends]) -> list[list[Ends]]:
+    """The ends of each weight."""
+    if _fit(loose):
+        return [loose]
+    for count in range(2):
+        groups = defaultdict(list)
+        for ends in loose:
+            groups[ends.serials[count]].append(ends)
+        if all(len(group) > 1 and _fit(group) for group in groups.values()):
+            return list(groups.values())
+    raise _unclear(loose[0].tie)
 
 
 def _fit(group: Sequence[Ends]) -> bool:

@@ -9,10 +9,9 @@ REPEATS: a layer that is in one model twice has its names there.
 """
 
 import gc
-import itertools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,14 +23,49 @@ from hyper_parallel.core._torch import own_modules, own_parameters, watch_unhook
 ENDS, REPEATS = "_pipeline_tie_ends", "_pipeline_repeats"
 
 Edge = tuple[nn.Module, str, nn.Module]  # parent, name, child
+Site = tuple[nn.Module, str]  # a module and the name of one of its own parameters
+Tie = dict[str, Any]  # "ends" describes each by its position; "serial" counts the ties so described
 
 # By id, since `swap_tensors` refuses a tensor with a weak reference. Entries may be stale.
 _holders: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-_parents: dict[int, list[weakref.ref[nn.Module]]] = {}  # those that have held each module
-_serials: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+# Those that have held each module, by their id and whether they have done so before.
+_parents: dict[int, weakref.WeakValueDictionary[tuple[int, bool], nn.Module]] = {}
+_made = Counter[str]()  # ties, by their first end
+
+
+def age(tie: Tie) -> int:
+    """How many ties with such a first end have been made since this one."""
+    return _made[tie["ends"].get(0)] - tie["serial"]
+
+
+def ties_in(modules: Iterable[nn.Module]) -> list[tuple[Tie, dict[int, Site]]]:
+    """Each tie of which `modules` have ends, with those by their positions."""
+    ties: dict[int, tuple[Tie, dict[int, Site]]] = {}
+    for module in modules:
+        for name, (tie, position) in vars(module).get(ENDS, {}).items():
+            if own_parameters(module).get(name) is not None:
+                ties.setdefault(id(tie), (tie, {}))[1][position] = module, name
+    return list(ties.values())
+
+
+def untie_copies(modules: Iterable[nn.Module]) -> None:
+    """Within one model, an end that was copied by itself is another weight."""
+    alike = defaultdict(list)
+    for tie, held in ties_in(modules):
+        alike[tie["serial"], tuple(tie["ends"].values())].append((tie, held))
+    for tie, held in (each for copies in alike.values() if len(copies) > 1 for each in copies):
+        tie["ends"] = {position: end for position, end in tie["ends"].items() if position in held}
+
+
+def _alive(modules: weakref.WeakValueDictionary[Any, nn.Module] | None) -> list[nn.Module]:
+    """Unlike `values`, this lets another thread build modules meanwhile."""
+    found = (reference() for reference in modules.valuerefs()) if modules else ()
+    return [module for module in found if module is not None]
 
 
 def _on_parameter(module: nn.Module, name: str, weight: Any) -> None:
+    if torch.compiler.is_compiling():
+        return
     old = own_parameters(module).get(name)
     if weight is old or any(w is not None and type(w) is not nn.Parameter for w in (old, weight)):
         return  # sharding replaces parameters, and unties nothing
@@ -42,24 +76,30 @@ def _note_holder(module: nn.Module, name: str, weight: nn.Parameter) -> None:
     if was_tied := vars(module).get(ENDS, {}).pop(name, None):
         tie, position = was_tied
         tie["ends"].pop(position, None)  # a shallow copy of the module may have done so
-    # Loaders replace parameters unseen, and then tie the model again.
-    suspects = list(_holders.values()) if was_tied else [_holders.get(id(weight))]
-    for holder in (suspect for suspect in suspects if suspect is not None):
-        for attribute, other in own_parameters(holder).items():
+    for holder in _suspects(weight, everywhere=bool(was_tied)):
+        for attribute, other in list(own_parameters(holder).items()):
             if other is weight and (holder, attribute) != (module, name):
                 _add_end(holder, attribute, module, name)
                 return
     _holders[id(weight)] = module
 
 
+def _suspects(weight: nn.Parameter, everywhere: bool) -> Iterator[nn.Module]:
+    if (holder := _holders.get(id(weight))) is not None:
+        yield holder
+    if everywhere:  # Loaders replace parameters unseen, and then tie the model again.
+        yield from {id(module): module for module in _alive(_holders)}.values()
+
+
 def _add_end(holder: nn.Module, attribute: str, module: nn.Module, name: str) -> None:
     end = f"{type(module).__name__}.{name}"
     if attribute not in vars(holder).setdefault(ENDS, {}):
-        shape = list(own_parameters(holder)[attribute].shape)
-        first = f"{type(holder).__name__}.{attribute} {shape}"
-        vars(holder)[ENDS][attribute] = {"ends": {0: first}, "serial": next(_serials[first])}, 0
+        weight = own_parameters(holder)[attribute]
+        first = f"{type(holder).__name__}.{attribute} {[] if weight.is_nested else [*weight.shape]}"
+        _made[first] += 1
+        vars(holder)[ENDS][attribute] = {"ends": {0: first}, "serial": _made[first]}, 0
     tie, _ = vars(holder)[ENDS][attribute]
-    position = max(tie["ends"], default=0) + 1
+    position = next(reversed(tie["ends"]), 0) + 1
     tie["ends"][position] = end
     vars(module).setdefault(ENDS, {})[name] = tie, position
 
@@ -77,38 +117,40 @@ def _on_module(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
     if old is not None and id(old) not in below and _has_weights(below):
         vars(old).pop(REPEATS, None)
         _note_repeats(old, edge)
+        if ties_in(below.values()):  # as in `model.head = deepcopy(model.head)`
+            others = [child for key, child in children.items() if key != name]
+            untie_copies(_below(layer, *others).values())
     for key, module in below.items():
-        if len(_parents.get(key, ())) > 1 and _may_repeat(key) and _has_weights(_below(module)):
+        if len(_parents.get(key, ())) > 1 and _has_weights(_below(module)) and _may_repeat(key):
             _note_repeats(module, edge)
 
 
 def _link(layer: nn.Module, parent: nn.Module) -> None:
     if (key := id(layer)) not in _parents:
-        weakref.finalize(layer, _parents.pop, key).atexit = False
-    _parents[key] = [reference for reference in _parents.get(key, ()) if reference() is not None]
-    if _links(layer, parent) < 2:
-        _parents[key].append(weakref.ref(parent))
+        _parents[key] = weakref.WeakValueDictionary()
+        weakref.finalize(layer, _parents.pop, key, None).atexit = False
+    _parents[key][id(parent), (id(parent), False) in _parents[key]] = parent
 
 
 def _links(layer: nn.Module, parent: nn.Module) -> int:
     """How often `parent` has taken `layer`: never, once, or 2 for more."""
-    return sum(reference() is parent for reference in _parents.get(id(layer), ()))
+    return sum((id(parent), again) in _parents.get(id(layer), ()) for again in (False, True))
 
 
 def _may_repeat(key: int) -> bool:
     """Whether two ways up from a module meet. This is quick, since some models slice in forward."""
-    above = [key]
-    for each in above:
-        for reference in _parents.get(each, ()):
-            if (parent := reference()) is not None:
-                if id(parent) in above:
-                    return True
-                above.append(id(parent))
+    seen, unvisited = {key}, [key]
+    while unvisited:
+        for parent in map(id, _alive(_parents.get(unvisited.pop()))):
+            if parent in seen:
+                return True
+            seen.add(parent)
+            unvisited.append(parent)
     return False
 
 
-def _below(layer: nn.Module) -> dict[int, nn.Module]:
-    found, unvisited = {}, [layer]
+def _below(*layers: nn.Module | None) -> dict[int, nn.Module]:
+    found, unvisited = {}, list(layers)
     for module in unvisited:
         if module is not None and id(module) not in found and _is_built(module):
             found[id(module)] = module
@@ -139,10 +181,10 @@ def _note_repeats(layer: nn.Module, new: Edge) -> None:
 
 def _names(layer: nn.Module, new: Edge, path: tuple[int, ...]) -> Iterator[tuple[int, str]]:
     """The id of each module above `layer`, with each name that `layer` has in it."""
-    for parent in {id(ref()): ref() for ref in _parents.get(id(layer), ())}.values():
-        if parent is None or id(parent) in path:
+    for parent in {id(each): each for each in _alive(_parents.get(id(layer)))}.values():
+        if id(parent) in path:
             continue
-        names = [name for name, child in own_modules(parent).items() if child is layer]
+        names = [name for name, child in list(own_modules(parent).items()) if child is layer]
         if parent is new[0]:
             names = [name for name in names if name != new[1]] + [new[1]] * (layer is new[2])
         above = list(_names(parent, new, (*path, id(parent)))) if names else []
@@ -152,6 +194,8 @@ def _names(layer: nn.Module, new: Edge, path: tuple[int, ...]) -> Iterator[tuple
 
 
 def _review_parameters(module: nn.Module) -> None:
+    if torch.compiler.is_compiling():
+        return
     for name, weight in own_parameters(module).items():
         if type(weight) is not nn.Parameter:
             continue
@@ -162,6 +206,8 @@ def _review_parameters(module: nn.Module) -> None:
 
 
 def _review_children(module: nn.Module) -> None:
+    if torch.compiler.is_compiling():
+        return
     listed = Counter[int]()
     for name, layer in own_modules(module).items():
         listed[id(layer)] += 1

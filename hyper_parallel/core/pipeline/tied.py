@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
-from hyper_parallel.core.pipeline.layers import Site
 from hyper_parallel.core.pipeline.packet import Packet, is_dtensor, local_part
 from hyper_parallel.core.pipeline.port import Port
+from hyper_parallel.core.pipeline.tie_watch import Site
 
 
 class TiedWeights:

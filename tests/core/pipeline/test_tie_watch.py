@@ -1,7 +1,9 @@
 """Ties survive a split made by hand, with no labels."""
 
 import copy
+import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -112,6 +114,17 @@ def labelled_and_untied(model):
     label_layers(model)
 
 
+def untied_by_copying(model):
+    weight_alone(model)
+    model[3] = copy.deepcopy(model[3])
+
+
+def a_copy_beside_the_labelled_tie(model):
+    weight_alone(model)
+    model[2] = copy.deepcopy(model[3])
+    label_layers(model)
+
+
 @pytest.mark.parametrize("prunes", [False, True], ids=["sliced", "pruned"])
 @pytest.mark.ranks(2)
 def test_ways_to_tie_a_copied_or_emptied_model(world, prunes):
@@ -121,7 +134,8 @@ def test_ways_to_tie_a_copied_or_emptied_model(world, prunes):
         return model
 
     ties = listed_twice, inserted_twice, inside_another_layer, inside_two_layers, weight_alone
-    for tie in (*ties, labelled_at_one_end, labelled_and_untied):
+    copies = untied_by_copying, a_copy_beside_the_labelled_tie
+    for tie in (*ties, *copies, labelled_at_one_end, labelled_and_untied):
         reference = linears(4).to(world.device)
         model = emptied(copy.deepcopy(reference)) if prunes else copy.deepcopy(reference)
         tie(reference), tie(model)
@@ -200,9 +214,24 @@ def test_a_model_built_before_the_import():
     assert [ends.held for ends in loose_ends(model[1:3])] == [(None,), (None,), (1,)]
 
 
+@pytest.mark.parametrize("earlier", [True, False])
+@pytest.mark.ranks(2)
+def test_alike_ties_where_one_rank_built_another_model(world, earlier):
+    def build_another(rank):
+        if world.rank == rank:
+            with torch.device("meta"):
+                linears(2, (0, 1))
+
+    build_another(1 if earlier else None)
+    reference = linears(4, (0, 3), (1, 2)).to(world.device)
+    build_another(None if earlier else 1)
+    check(world, reference, halves(copy.deepcopy(reference), world.rank))
+    build_another(0)  # leaves the ranks level for the next test
+
+
 def test_ranks_that_built_different_numbers_of_models():
     def ends(*pairs):
-        return [Ends("a = b", serial, 2, (position,)) for serial, position in pairs]
+        return [Ends("a = b", (serial, serial), 2, (position,)) for serial, position in pairs]
 
     assert list(join_ends(ends((0, 0), (1, 1))).values()) == ["a = b #0"] * 2
     with pytest.raises(ScheduleError, match=r"tied across stages \(a = b\).*label_layers"):
@@ -217,6 +246,32 @@ def test_the_watch_lets_odd_modules_be():
         warnings.simplefilter("ignore")  # TorchScript is deprecated
         scripted = torch.jit.script(linears(2, (0, 1)))
         assert copy.deepcopy(Around(scripted)).cpu()(torch.ones(WIDTH)).shape == (WIDTH,)
+
+
+def test_the_watch_stays_out_of_compiled_code():
+    model = linears(3, (0, 1))
+
+    def forward(x):
+        model[2].bias = model[0].bias
+        return model.to(x.device)(x)
+
+    x = torch.ones(WIDTH)
+    assert torch.compile(forward, backend="eager", fullgraph=True)(x).equal(model(x))
+
+
+def test_threads_may_build_models_at_once():
+    def retie(_):
+        model = linears(2, (0, 1))
+        model[1].weight = nn.Parameter(torch.ones(WIDTH, WIDTH))
+        return loose_ends(model[:1])
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert not any(pool.map(retie, range(100)))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_a_watched_model_is_saved_as_plain_data(tmp_path):
