@@ -51,19 +51,25 @@ _by_optimizer = WeakIdKeyDictionary()
 _by_storage = WeakIdKeyDictionary()
 
 
-def history_of(parameter: torch.Tensor) -> History | None:
-    if parameter.layout != torch.strided:
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    try:
+        return None if nn.parameter.is_lazy(tensor) else tensor.untyped_storage()
+    except RuntimeError:  # Sparse tensors have none, nor do those inside `torch.func` transforms.
         return None
-    return _by_storage.get(parameter.untyped_storage(), {}).get(id(parameter))
+
+
+def history_of(parameter: torch.Tensor) -> History | None:
+    storage = _storage(parameter)
+    return None if storage is None else _by_storage.get(storage, {}).get(id(parameter))
 
 
 def _copy(tensor: torch.Tensor | None) -> torch.Tensor | None:
     if tensor is None or type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.is_meta:
         return None
     # Sharding frees the storage of a gathered parameter, and reading that would crash.
-    if tensor.layout == torch.strided and not tensor.untyped_storage().nbytes():
+    if (storage := _storage(tensor)) is not None and not storage.nbytes():
         return None
-    with _torch.no_dispatch():
+    with _torch.no_dispatch(), _torch.without_torch_function():
         return tensor.to("cpu", copy=True, non_blocking=True)
 
 
@@ -73,7 +79,7 @@ def _begin(optimizer: Optimizer, group: dict[str, Any], late: bool) -> Travel:
         family = "muon"
     else:
         family = "adam" if group.keys() & {"eps", "betas", "etas"} else "sgd"
-    parameters = sorted((p for p in group["params"] if p.layout == torch.strided), key=torch.numel)
+    parameters = sorted((p for p in group["params"] if _storage(p) is not None), key=torch.numel)
     earlier = max((h.travel.rates for h in map(history_of, parameters) if h), key=len, default=[])
     travel = Travel(family, group.get("adjust_lr_fn") == "match_rms_adamw", list(earlier))
     room = MOST_COPIED_ELEMENTS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from hyper_parallel.testing.numerics import gates
+from hyper_parallel.testing.numerics import gates, scaling
 from hyper_parallel.testing.numerics.divergence import exchange
 from hyper_parallel.testing.numerics.entries import Entry, Key
 from hyper_parallel.testing.numerics.precision import RTOL, dtype_rtol, is_narrow
@@ -72,14 +72,6 @@ def _flipped(measures: list[Measure]) -> float:
     return max(turns)
 
 
-def _scaled(actual: torch.Tensor, expected: torch.Tensor, allowed: float) -> float:
-    """Less than their distance if one is the other, scaled. Noise turns more than it scales."""
-    along, across, _ = gates.split_error(difference(actual, expected), expected)
-    limit = allowed + 2 * across
-    alike = expected.numel() >= 32 and expected.any() and 2 * across < norm(actual)
-    return limit if alike and along > limit else math.inf
-
-
 @dataclass
 class Tolerance:
     """`precision` is the default `rtol` of the coarsest dtype in use. `gated` models have ReLUs."""
@@ -139,12 +131,16 @@ class Tolerance:
         measure = Measure(key, error, size, floor, allowed, fingerprint, expected.dim() < 2, family)
         if self.atol is not None or not default or error in (0, math.inf):
             return measure
-        if self.rtol is None and key.role in ("gradient", "state"):
+        limit = math.inf
+        if key.role in ("gradient", "state"):
             plain = rtol * size + min(rtol, RTOL[torch.float32]) * floor
             if error > plain:
-                measure = measure._replace(limit=_scaled(actual, expected, plain))
-        elif self.rtol is None and update:
-            measure = measure._replace(limit=update.limit(actual, entry.tensor.dtype, error))
+                limit = scaling.whole_limit(actual, expected, plain)
+            if error > allowed and limit == math.inf and not self._follows_signs(key):
+                limit = scaling.shard_limit(actual, expected, allowed)
+        elif update:
+            limit = update.limit(actual, entry.tensor.dtype, error)
+        measure = measure._replace(limit=limit if self.rtol is None else max(limit, rtol * size))
         # A flip that is within the tolerance here may be beyond it further back.
         if error <= allowed / gates.SPREAD:
             return measure
@@ -169,7 +165,7 @@ class Tolerance:
     def _unexplained(self, key: Key, error: torch.Tensor, expected: torch.Tensor) -> gates.Error:
         updates = self.reference.updates
         if key.role == "value" and key.name in updates:
-            error = updates[key.name].unexplained(error)
+            error = updates[key.name].unexplained(error, self.gated)
         elif self._follows_signs(key):
             error = error * ~updates[key.name].noisy
         elif key.role in ("gradient", "state") and self.rtol is None:

@@ -23,6 +23,7 @@ _MAX_DRIFT_RTOL = 0.3
 # As shares of the update: how much longer or shorter it may be, and how far off in all.
 _MAX_STRETCH = 0.15
 _MAX_DETOUR = 0.6
+_FEWEST_TO_SPREAD = 64
 
 
 def drift_rtol(drift: float) -> float:
@@ -77,11 +78,19 @@ class Update:
         first = self.history.gradient
         return first is None or distance(read(first), read(self.gradient)) > 0
 
-    def unexplained(self, error: torch.Tensor) -> torch.Tensor:
+    def unexplained(self, error: torch.Tensor, gated: bool) -> torch.Tensor:
         """`error`, less the full steps in either direction that noisy elements take."""
         if self.family != "adam":
             return error
-        return (error.abs() - 2 * self.reach * self.noisy).clamp(min=0)
+        noisy = self.noisy if gated else self.noisy & ~self._unused_rows()
+        return (error.abs() - 2 * self.reach * noisy).clamp(min=0)
+
+    def _unused_rows(self) -> torch.Tensor:
+        """Those of an embedding get no gradient at all, so no noise. A flip could wake a ReLU's."""
+        gradients = [read(g) for g in (self.history.gradient, self.gradient) if g is not None]
+        if self.value.dim() != 2 or self.value.is_complex() or not gradients:
+            return torch.tensor(False, device="cpu")
+        return ~torch.cat(gradients, dim=1).any(dim=1, keepdim=True)
 
     def noise(self, rtol: float, drift: float, flipped: float) -> float:
         """The norm of the difference that noise of `rtol` in the gradients makes in the rest."""
@@ -123,9 +132,15 @@ class Update:
         size, last_bits = norm(theirs), torch.finfo(coarser).eps * value.abs()
         # Single elements go astray: by rounding, or by a step in the other direction.
         step = self.reach if self.family == "adam" else float(finite(value - start).abs().max())
-        slack += float(last_bits.max()) + step / 2
+        slack += float(last_bits.max())
         if dtype != self.value.dtype:  # One of the two rounds small steps away.
             slack += (self.steps + 1) / 2 * norm(last_bits)
+        if self.family == "muon" and value.numel() >= _FEWEST_TO_SPREAD:
+            peak = float(finite(actual - value).abs().max())
+            spread = slack + step / 10 + 3 * math.sqrt(max(error**2 - peak**2, 0.0))
+            if peak > spread:  # Orthogonalising spreads noise over the matrix.
+                return spread
+        slack += step / 2
         stretch = _MAX_STRETCH * size + slack
         if _stretch(ours, theirs) * size > stretch:
             return min(stretch, error / 2)

@@ -2,8 +2,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import fsdp, pipelining
 from torch.distributed import tensor as torch_dtensor
 
+import hyper_parallel as hp
 from hyper_parallel.core import dtensor as our_dtensor
 from hyper_parallel.testing import CommMode, Divergence, assert_replicated
 
@@ -71,6 +73,23 @@ def test_a_dtensor_is_compared_along_its_replicated_axes(world, library):
         tensor.to_local().add_(1)
     with pytest.raises(Divergence, match="replicas 1 and 3 differ"):
         assert_replicated(tensor)
+
+
+@pytest.mark.parametrize(
+    ("shard", "stage_class"),
+    [(fsdp.fully_shard, pipelining.PipelineStage), (hp.fully_shard, hp.PipelineStage)],
+    ids=["torch", "ours"],
+)
+@pytest.mark.ranks(4)
+def test_the_replicas_of_a_hybrid_sharded_stage(world, shard, stage_class):
+    mesh = world.mesh(pp=2, replicate=2, dp=1)
+    index = mesh.get_local_rank("pp")
+    layer = shard(nn.Linear(2, 3 + index, device=world.device), mesh=mesh["replicate", "dp"])
+    stage = stage_class(layer, index, 2, world.device, group=mesh.get_group("pp"))
+    assert_replicated(stage, mesh["replicate"])
+    layer.bias.detach().to_local().add_(world.rank % 2)
+    with pytest.raises(Divergence, match=f"bias: replicas {2 * index} and {2 * index + 1} differ"):
+        assert_replicated(stage, mesh["replicate"])
 
 
 @pytest.mark.ranks(2)

@@ -73,8 +73,10 @@ def test_states_that_follow_the_sign(name, key, dtype, factor):
 def test_drift_does_not_explain_a_scaled_gradient():
     reference, model, _ = trained("muon", count=3)
     model[0].v.weight.grad *= 1.02
-    with diverges(r"0\.v\.weight: on rank 0, the gradient is 1\.02 times"):
-        assert_parity(reference, model)
+    for rtol in (None, 1e-3):
+        with diverges(r"0\.v\.weight: on rank 0, the gradient is 1\.02 times"):
+            assert_parity(reference, model, rtol=rtol)
+    assert_parity(reference, model, rtol=0.03)
 
 
 def test_nothing_has_drifted_until_a_gradient_is_taken_after_a_step():
@@ -128,3 +130,55 @@ def test_the_hook_does_not_read_a_freed_parameter():
     parameter.untyped_storage().resize_(0)
     torch.optim.SGD([parameter]).step()
     assert steps.history_of(parameter).start is None
+
+
+def test_the_hook_lets_unusual_parameters_be():
+    def step(parameter):
+        torch.optim.SGD([parameter]).step()
+        assert steps.history_of(parameter) is None
+        return parameter
+
+    step(nn.UninitializedParameter())
+    step(nn.Parameter(torch.eye(2).to_sparse()))
+    torch.func.vmap(step)(torch.ones(2, 3))
+
+
+@pytest.mark.ranks(1, sanitize=True)
+def test_the_hooks_copies_are_not_device_memory(world):
+    parameter = nn.Parameter(torch.ones(1000, device=world.device))
+    parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.SGD([parameter])
+    with world.memory() as memory:
+        optimizer.step()
+    assert steps.history_of(parameter).start is not None
+    assert memory.peak_bytes == 0
+
+
+def test_one_ranks_shard_of_a_gradient_is_scaled_in_bfloat16():
+    reference, model, _ = trained("muon", torch.bfloat16)
+    assert_parity(reference, model)
+    weight = model[0].down.weight
+    right = weight.grad
+    for dim, factor in ((0, 0), (0, 0.5), (1, 1.5)):
+        weight.grad = right.clone()
+        weight.grad.chunk(4, dim)[1].mul_(factor)
+        with diverges(r"0\.down\.weight: on rank 0, the gradient"):
+            assert_parity(reference, model)
+
+
+def test_one_element_is_off_after_muon():
+    reference, model, _ = trained("muon", count=1)
+    model[0].v.weight.data[3, 4] += 5e-3
+    with diverges(r"0\.v\.weight: on rank 0, the value"):
+        assert_parity(reference, model)
+
+
+def test_adam_leaves_an_embeddings_unused_rows_alone():
+    reference = nn.Embedding(9, 4)
+    model = copy.deepcopy(reference)
+    for net in (reference, model):
+        train(net, optimizers_for(net, "adam", speed=10), torch.tensor([[1, 2], [2, 3]]))
+    assert_parity(reference, model)
+    model.weight.data[0, 0] += 2e-3
+    with diverges("weight: on rank 0, the value"):
+        assert_parity(reference, model)
