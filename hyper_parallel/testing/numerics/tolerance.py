@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from hyper_parallel.testing.numerics import gates, scaling
+from hyper_parallel.testing.numerics import gates, patterns
 from hyper_parallel.testing.numerics.divergence import exchange
 from hyper_parallel.testing.numerics.entries import Entry, Key
 from hyper_parallel.testing.numerics.precision import RTOL, dtype_rtol, is_narrow
@@ -135,9 +135,11 @@ class Tolerance:
         if key.role in ("gradient", "state"):
             plain = rtol * size + min(rtol, RTOL[torch.float32]) * floor
             if error > plain:
-                limit = scaling.whole_limit(actual, expected, plain)
-            if error > allowed and limit == math.inf and not self._follows_signs(key):
-                limit = scaling.shard_limit(actual, expected, allowed)
+                limit = patterns.whole_limit(actual, expected, plain)
+            if error > allowed and not self._follows_signs(key):
+                limit = min(limit, patterns.shard_limit(actual, expected, allowed))
+            if error > allowed and key.role == "gradient":
+                limit = min(limit, patterns.element_limit(actual, expected, allowed))
         elif update:
             limit = update.limit(actual, entry.tensor.dtype, error)
         measure = measure._replace(limit=limit if self.rtol is None else max(limit, rtol * size))

@@ -13,6 +13,7 @@ import torch
 
 from hyper_parallel.testing.numerics.floors import Floors
 from hyper_parallel.testing.numerics.gates import allowed_turn
+from hyper_parallel.testing.numerics.patterns import element_limit
 from hyper_parallel.testing.numerics.precision import RTOL, dtype_rtol
 from hyper_parallel.testing.numerics.steps import History
 from hyper_parallel.testing.numerics.tensors import distance, finite, norm, read, widened
@@ -23,7 +24,6 @@ _MAX_DRIFT_RTOL = 0.3
 # As shares of the update: how much longer or shorter it may be, and how far off in all.
 _MAX_STRETCH = 0.15
 _MAX_DETOUR = 0.6
-_FEWEST_TO_SPREAD = 64
 
 
 def drift_rtol(drift: float) -> float:
@@ -135,11 +135,11 @@ class Update:
         slack += float(last_bits.max())
         if dtype != self.value.dtype:  # One of the two rounds small steps away.
             slack += (self.steps + 1) / 2 * norm(last_bits)
-        if self.family == "muon" and value.numel() >= _FEWEST_TO_SPREAD:
-            peak = float(finite(actual - value).abs().max())
-            spread = slack + step / 10 + 3 * math.sqrt(max(error**2 - peak**2, 0.0))
-            if peak > spread:  # Orthogonalising spreads noise over the matrix.
-                return spread
+        if (
+            self.family == "muon"
+            and (one := element_limit(actual, value, slack + step / 10)) < error
+        ):
+            return one
         slack += step / 2
         stretch = _MAX_STRETCH * size + slack
         if _stretch(ours, theirs) * size > stretch:

@@ -249,11 +249,11 @@ def test_the_watch_lets_odd_modules_be():
 
 
 def test_the_watch_stays_out_of_compiled_code():
-    model = linears(3, (0, 1))
+    model, can_trace_to = linears(3, (0, 1)), torch.__version__ >= "2.13"
 
     def forward(x):
         model[2].bias = model[0].bias
-        return model.to(x.device)(x)
+        return (model.to(x.device) if can_trace_to else model)(x)
 
     x = torch.ones(WIDTH)
     assert torch.compile(forward, backend="eager", fullgraph=True)(x).equal(model(x))

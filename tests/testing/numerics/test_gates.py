@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.testing import assert_parity, compare_activations
+from hyper_parallel.testing.numerics.patterns import element_limit
 from tests.testing.numerics.helpers import backward, diverges, optimizers_for, train
 
 
@@ -71,3 +72,11 @@ def test_other_small_errors_are_no_flip(gate, where, with_bias):
     bias[5] += 0.02 * bias.std() * with_bias
     with diverges(r"1\.weight"):
         assert_parity(reference, model)
+
+
+@pytest.mark.parametrize(("shape", "is_fault"), [((64,), False), ((64, 1), False), ((8, 8), True)])
+def test_one_wrong_element_may_be_a_flip_only_where_it_is_a_row(shape, is_fault):
+    expected = torch.randn(shape)
+    actual = expected.clone()
+    actual.view(-1)[5] += 1
+    assert (element_limit(actual, expected, allowed=0.1) < 1) == is_fault

@@ -154,15 +154,20 @@ def test_the_hooks_copies_are_not_device_memory(world):
     assert memory.peak_bytes == 0
 
 
-def test_one_ranks_shard_of_a_gradient_is_scaled_in_bfloat16():
-    reference, model, _ = trained("muon", torch.bfloat16)
+def test_one_shard_or_one_element_of_a_gradient_is_off_in_bfloat16():
+    reference, model, _ = trained("adam", torch.bfloat16)
     assert_parity(reference, model)
-    weight = model[0].down.weight
+    weight = model[1].down.weight
     right = weight.grad
-    for dim, factor in ((0, 0), (0, 0.5), (1, 1.5)):
+    for spoil in (
+        lambda gradient: gradient.chunk(4)[1].zero_(),
+        lambda gradient: gradient.chunk(4)[1].mul_(0.5),
+        lambda gradient: gradient.chunk(4, dim=1)[1].mul_(1.5),
+        lambda gradient: gradient[3, 4].add_(0.15 * right.norm()),
+    ):
         weight.grad = right.clone()
-        weight.grad.chunk(4, dim)[1].mul_(factor)
-        with diverges(r"0\.down\.weight: on rank 0, the gradient"):
+        spoil(weight.grad)
+        with diverges(r"1\.down\.weight: on rank 0, the gradient"):
             assert_parity(reference, model)
 
 
