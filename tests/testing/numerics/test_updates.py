@@ -161,8 +161,8 @@ def test_one_shard_or_one_element_of_a_gradient_is_off_in_bfloat16():
     right = weight.grad
     for spoil in (
         lambda gradient: gradient.chunk(4)[1].zero_(),
-        lambda gradient: gradient.chunk(4)[1].mul_(0.5),
-        lambda gradient: gradient.chunk(4, dim=1)[1].mul_(1.5),
+        lambda gradient: gradient.chunk(2)[1].mul_(0.85),
+        lambda gradient: gradient.chunk(2, dim=1)[1].mul_(1.15),
         lambda gradient: gradient[3, 4].add_(0.15 * right.norm()),
     ):
         weight.grad = right.clone()
