@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from hyper_parallel.core._torch import apply_directly, run_backward
-from hyper_parallel.core.pipeline.packet import local_part
+from hyper_parallel.core.shards import local
 
 Seed = tuple[GradientEdge, Tensor]
 """A place in the graph, and the gradient that enters there."""
@@ -79,7 +79,7 @@ def separate_gradients(weights: Iterable[Tensor]) -> None:
     seen = set()
     for weight in weights:
         if (grad := weight.grad) is not None and not grad.is_sparse:
-            address = local_part(grad).data_ptr()
+            address = local(grad).data_ptr()
             if address in seen:
                 weight.grad = grad.clone()
             seen.add(address)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core._torch import tree_flatten, tree_map, tree_unflatten
+from hyper_parallel.core.shards import is_distributed, local
 
 CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
 
@@ -53,14 +54,6 @@ class Blank(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}{placed}"
 
 
-def is_dtensor(tensor: Tensor) -> bool:
-    return type(tensor) is not Tensor and hasattr(tensor, "placements")
-
-
-def local_part(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_dtensor(tensor) else tensor
-
-
 def flatten(args: tuple[Any, ...], stage: int) -> tuple[list[Any], Any]:
     if all(isinstance(arg, Tensor) for arg in args):
         return list(args), None
@@ -85,14 +78,14 @@ def describe(packet: Result) -> tuple[Result, list[Tensor]]:
     leaves, tensors = [], []
     for leaf in packet.leaves:
         if isinstance(leaf, Tensor):
-            tensors.append(local_part(leaf))
+            tensors.append(local(leaf))
             leaf = Blank(tuple(tensors[-1].shape), leaf.dtype, _layout(leaf))
         leaves.append(leaf)
     return Packet(leaves, packet.differentiable, packet.skeleton), tensors
 
 
 def _layout(tensor: Any) -> Layout | None:
-    if not is_dtensor(tensor):
+    if not is_distributed(tensor):
         return None
     mesh = tensor.device_mesh
     return Layout(

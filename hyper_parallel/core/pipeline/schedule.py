@@ -22,7 +22,7 @@ from hyper_parallel.core.pipeline.layers import Keywords, Layers, labelled_ties
 from hyper_parallel.core.pipeline.loose_ends import held_ends
 from hyper_parallel.core.pipeline.mailroom import Mailroom
 from hyper_parallel.core.pipeline.microbatch import Splitter, merge
-from hyper_parallel.core.pipeline.packet import Refusal, is_dtensor
+from hyper_parallel.core.pipeline.packet import Refusal
 from hyper_parallel.core.pipeline.port import Port
 from hyper_parallel.core.pipeline.program import Program, lower
 from hyper_parallel.core.pipeline.replicas import reducing_once
@@ -31,6 +31,7 @@ from hyper_parallel.core.pipeline.simulator import Timeline, simulate
 from hyper_parallel.core.pipeline.stage import PipelineStage
 from hyper_parallel.core.pipeline.tied import TiedWeights
 from hyper_parallel.core.pipeline.verifier import verify
+from hyper_parallel.core.shards import is_distributed
 
 
 class PipelineSchedule:
@@ -240,7 +241,7 @@ class PipelineSchedule:
         group = self.stages[0].group
         tensors: list[Any] = [*self.module.parameters(), *self.module.buffers()]
         meshes = [stage.mesh for stage in self.stages if stage.mesh is not None]
-        meshes += [tensor.device_mesh for tensor in tensors if is_dtensor(tensor)]
+        meshes += [tensor.device_mesh for tensor in tensors if is_distributed(tensor)]
         devices = [stage.device for stage in self.stages if stage.device is not None]
         devices += [torch.device(mesh.device_type) for mesh in meshes]
         devices += [tensor.device for tensor in tensors]

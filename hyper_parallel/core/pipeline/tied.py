@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hyper_parallel.core.pipeline.channel import Receiver, Sender
-from hyper_parallel.core.pipeline.packet import Packet, is_dtensor, local_part
+from hyper_parallel.core.pipeline.packet import Packet
 from hyper_parallel.core.pipeline.port import Port
 from hyper_parallel.core.pipeline.tie_watch import Site
+from hyper_parallel.core.shards import is_distributed, local, placed_like
 
 
 class TiedWeights:
@@ -51,8 +52,8 @@ class TiedWeights:
             value: Any = self._exchange(key, [copies[0].detach()], sources=[first])[0]
             for weight in copies[self.rank == first :]:
                 weight.is_tied_copy = True
-                local_part(weight).copy_(local_part(_placed_like(weight, value, key)))
-                if is_dtensor(weight):
+                local(weight).copy_(local(_fitted_to(weight, value, key)))
+                if is_distributed(weight):
                     weight.is_placed_apart = weight.placements != value.placements
         self._is_aligned = True
 
@@ -77,7 +78,7 @@ class TiedWeights:
         own = [grad.to_dense() if grad.is_sparse else grad for grad in own]
         grads = self._exchange(key, own, sources=self.holders[key])
         for weight in copies if grads else ():
-            parts = [_placed_like(weight, grad, key) for grad in grads]
+            parts = [_fitted_to(weight, grad, key) for grad in grads]
             weight.grad = functools.reduce(operator.add, parts[1:], parts[0].clone())
 
     def _exchange(self, key: str, own: list[Tensor], sources: Sequence[int]) -> list[Tensor]:
@@ -100,13 +101,11 @@ class TiedWeights:
         return tensors
 
 
-def _placed_like(weight: Any, tensor: Any, key: str) -> Tensor:
-    if tensor.shape != weight.shape or is_dtensor(tensor) != is_dtensor(weight):
+def _fitted_to(weight: Any, tensor: Any, key: str) -> Tensor:
+    if tensor.shape != weight.shape or is_distributed(tensor) != is_distributed(weight):
         raise ValueError(
             f"the copies of tied weight {key!r} differ: one is a {type(weight).__name__} of shape "
             f"{tuple(weight.shape)}, another a {type(tensor).__name__} of shape "
             f"{tuple(tensor.shape)}. Shard all of them or none"
         )
-    if is_dtensor(weight):
-        tensor = tensor.redistribute(weight.device_mesh, weight.placements)
-    return tensor.to(weight.device)
+    return placed_like(weight, tensor).to(weight.device)
