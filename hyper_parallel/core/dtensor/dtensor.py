@@ -178,6 +178,9 @@ class DTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         raise TypeError("a DTensor has no numpy(); call full_tensor() or to_local() first")
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a DTensor has no memory to export; call full_tensor() or to_local() first")
+
     def share_memory_(self) -> "DTensor":
         self._local_tensor.share_memory_()
         return self

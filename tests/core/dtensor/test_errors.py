@@ -1,3 +1,4 @@
+import numpy
 import pytest
 import torch
 import torch.distributed.tensor as torch_dtensor
@@ -112,3 +113,11 @@ def test_printing(world):
     x = place(whole, world.mesh(x=4), Shard(0))
     assert "placements=(Shard(0),)" in f"{x}"
     assert f"{x.sum():.2f}" == f"{whole.sum():.2f}"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("export", [torch.from_dlpack, numpy.from_dlpack, numpy.asarray])
+def test_other_libraries_get_no_pointer(world, export):
+    tensor = distribute_tensor(torch.ones(4), world.mesh(x=2), [Shard(0)])
+    with pytest.raises(TypeError, match="full_tensor"):
+        export(tensor)
