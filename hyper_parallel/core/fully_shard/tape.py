@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from hyper_parallel.core.fully_shard.hsdp_scheduler import HSDPScheduler
 
 _serials = itertools.count()
+# By backward. One model's walk ends before another's begins, however far a rank's hooks took it.
+_latest_walked: "weakref.WeakValueDictionary[int, Tape]" = weakref.WeakValueDictionary()
 
 
 class _Boundary(torch.autograd.Function):
@@ -198,20 +200,24 @@ class Tape:
             for unit in tape._first_entry
         }
         walk = self._walk = Walk(self._marks, reduced_later)
+        other = _latest_walked.get(walk.backward_id)
+        if other and other._serial > self._serial and (newer := other._current_walk()):
+            newer.go_to(START)
+        _latest_walked[walk.backward_id] = self
         for scheduler in self._schedulers:
-            newer = scheduler.walk
-            if newer and self._is_recomputation:
-                continue  # It runs inside the user's backward, which is the one to finish.
-            if newer and newer is not walk and newer.backward_id == walk.backward_id:
-                newer.go_to(START)
-            scheduler.walk = walk
-        _torch.call_after_backward(partial(self._finish, walk))
+            # A recomputation's backward may run inside the user's, which is the one to finish.
+            if scheduler.walk is None or not self._is_recomputation:
+                scheduler.walk = walk
+        _torch.call_after_backward(partial(self._end_walk, walk))
         return walk
 
-    def _finish(self, walk: Walk) -> None:
+    def _end_walk(self, walk: Walk) -> None:
         # Where `autograd.grad` asks for the inputs' gradient, its last unit can differ by rank.
         if walk.is_complete or self._inputs_require_grad:
             walk.go_to(START)
+        _torch.call_after_backward(partial(self._finish, walk))  # After the other tapes' walks.
+
+    def _finish(self, walk: Walk) -> None:
         for scheduler in reversed(self._schedulers):
             if scheduler.walk is walk:
                 scheduler.finish_backward()

@@ -20,6 +20,7 @@ from tests.core.fully_shard.helpers import (
     Twins,
     batch,
     is_sharded,
+    shard_blocks,
     shard_layers,
     whole,
 )
@@ -276,6 +277,24 @@ def test_one_rank_recomputes_a_frozen_layer_that_no_gradient_passes(world):
     twins = shard_layers(world, 2, root=True)
     for net in (twins.reference, twins.model):
         net.blocks[0].requires_grad_(False)
+    twins.train(loss, steps=1)
+
+
+@on_two
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_two_models_in_one_backward_and_layers_unused_on_one_rank(world, accumulated):
+    twins = Twins(world, nn.ModuleList([Net(), Net()]))
+    for net in twins.model:
+        shard_blocks(net)
+    if accumulated:  # The second model's last block is then reduced only as backward ends.
+        twins.model[1].set_requires_gradient_sync(False)
+        twins.backward(lambda models, x, rank: models[1](x).mean())
+        twins.model[1].set_requires_gradient_sync(True)
+
+    def loss(models, x, rank):
+        first = models[0](x, lambda net, x: net.head([x, net.blocks[1](net.blocks[0](x))][rank]))
+        return (first * models[1](x, lambda net, x: net.head(net.blocks[0](x)))).mean()
+
     twins.train(loss, steps=1)
 
 
