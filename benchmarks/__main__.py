@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -13,13 +14,18 @@ NAMES = sorted(
 )
 
 
+def figure(value):
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
 def format_row(name, row):
-    verdict = "" if row.target is None else f"{row.target:.3g}x"
+    ratio = f"{row.ratio:.2f}x" if row.ours else "none left"
+    verdict = "" if row.target is None else f"{row.target:.3g}x".replace("infx", "none left")
     if row.target is not None and row.ratio < row.target:
         verdict += " MISSED"
     return (
-        f"| {name} | {row.name} | {row.ours:.4g} {row.unit} "
-        f"| {row.peer:.4g} {row.unit} ({row.peer_name}) | {row.ratio:.2f}x | {verdict} |"
+        f"| {name} | {row.name} | {figure(row.ours)} {row.unit} "
+        f"| {figure(row.peer)} {row.unit} ({row.peer_name}) | {ratio} | {verdict} |"
     )
 
 
@@ -29,6 +35,8 @@ def main():
     names = parser.parse_args().names or NAMES
     if unknown := set(names) - set(NAMES):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
+    # The peers warn of much, in every rank.
+    os.environ.update(PYTHONWARNINGS="ignore", TORCH_LOGS="-all")
     lines = ["| Area | Measure | Ours | Peer | Peer / ours | Target |", "|---" * 6 + "|"]
     for name in names:
         print(f"measuring {name}", file=sys.stderr, flush=True)

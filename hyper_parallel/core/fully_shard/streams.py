@@ -27,7 +27,9 @@ class Streams:
         self._offloading: set[Stream] = set()
 
     def record(self, stream: Stream) -> Event:
-        return devices.record_event(self.device, stream)
+        event = self._handle.Event()  # `record_event` would look the handle up again.
+        event.record(stream)
+        return event
 
     def _compute(self) -> Stream:
         return self._handle.current_stream(self.device)
