@@ -73,13 +73,22 @@ def can_fork(options: Options, autograd_has_run: bool) -> bool:
     """Neither an accelerator's runtime nor autograd's threads for it survive a fork."""
     import torch
 
-    if options.backend != "fake" or options.device_type != "cpu":
+    if options.backend != "fake" or options.device_type != "cpu" or _autograd_has_threads():
         return False
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return True
     module = torch.get_device_module(accelerator)
     return not module.is_initialized() and not (autograd_has_run and module.device_count())
+
+
+def _autograd_has_threads() -> bool:
+    """With no GPU too: on a CUDA build, fake tensors make autograd believe in some."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
 
 
 def flush_output() -> None:

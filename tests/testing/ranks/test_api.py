@@ -1,6 +1,8 @@
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -9,6 +11,8 @@ import torch.distributed as dist
 
 from hyper_parallel.cli import main
 from hyper_parallel.testing import RankFailure, current_world, run_ranks
+from hyper_parallel.testing.options import Options
+from hyper_parallel.testing.ranks import launch
 from hyper_parallel.testing.source import user_site
 
 
@@ -141,3 +145,12 @@ def test_bad_usage_exits_with_2(script):
     assert main(["run", "-n", "0", script("")]) == 2
     assert main(["run", "-n", "2", "absent.py"]) == 2
     assert main(["run", "-n", "2", "--report", sys.executable, script("")]) == 2
+
+
+def test_no_rank_is_forked_once_autograd_has_threads():
+    def check():
+        Path("/proc/thread-self/comm").write_text("pt_autograd_0")  # As torch names them.
+        return launch.can_fork(Options(), autograd_has_run=False)
+
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(check).result()
