@@ -97,7 +97,7 @@ def test_polling_for_a_rank_that_has_finished_is_a_deadlock():
     assert failure_of(program).kind == "deadlock"
 
 
-@pytest.mark.parametrize("idle", [threading.Event().wait, lambda: time.sleep(600)])
+@pytest.mark.parametrize("idle", [lambda: threading.Event().wait(), lambda: time.sleep(600)])
 def test_an_idle_thread_does_not_hide_a_deadlock(idle):
     def program(world):
         threading.Thread(target=idle, daemon=True).start()

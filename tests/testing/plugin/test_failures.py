@@ -143,7 +143,8 @@ def test_ranks_that_crash_exit_or_spin(run):
 
 
 def test_a_world_that_cannot_fit_is_refused(run, monkeypatch):
-    monkeypatch.setattr("hyper_parallel.testing.ranks.launch.Template.rank_bytes", 2**50)
+    for launcher in ("Template", "Interpreters"):
+        monkeypatch.setattr(f"hyper_parallel.testing.ranks.launch.{launcher}.rank_bytes", 2**50)
     report = run("@pytest.mark.ranks(2)\ndef test_it(): pass")["test_it"]
     assert report.failed and "cannot fit in memory" in report.longreprtext
 
