@@ -98,11 +98,6 @@ def run_backward(
     )
 
 
-def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its preparations for `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
 def group_device(group: dist.ProcessGroup | None) -> torch.device:
     """A device whose tensors `group` can send: the CPU if it can."""
     return torch.device(dist.distributed_c10d._get_object_coll_device(group) if group else "cpu")

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from hyper_parallel.core._torch import apply_directly, run_backward
+from hyper_parallel.core._torch import bare_apply, run_backward
 from hyper_parallel.core.shards import local
 
 Seed = tuple[GradientEdge, Tensor]
@@ -54,7 +54,7 @@ class Entrance(torch.autograd.Function):
         return None, None
 
 
-enter = apply_directly(Entrance)
+enter = bare_apply(Entrance)
 
 
 class Exit(NamedTuple):
