@@ -2,22 +2,39 @@
 
 A rank may hold some rows (data parallelism, microbatches) and a block of any other dim (tensor
 and sequence parallelism), and a plain tensor does not say which. The nearest part is taken.
+
+Rows of one or two numbers cannot be told apart by their values. So they must be the rows that a
+wider output stood for, or a run of neighbours. Each takes its nearest only if no output is wider.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import normalize
 
-from hyper_parallel.testing.numerics.tensors import distance, finite, norm
+from hyper_parallel.testing.numerics.tensors import distance, finite
+
+_NARROW = 2
 
 
 class Activation(NamedTuple):
     value: torch.Tensor
     gradient: torch.Tensor | None
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Activation":
+        gradient = None if self.gradient is None else change(self.gradient)
+        return Activation(change(self.value), gradient)
+
+    def take(self, index: tuple[slice, ...] | torch.Tensor | None) -> "Activation":
+        return self.map(lambda tensor: tensor[index])
+
+    def swap(self, dim: int) -> "Activation":
+        """With `dim` and dim 0 exchanged."""
+        return self.map(lambda tensor: tensor.transpose(0, dim))
 
 
 def _blocks(part: torch.Size, whole: torch.Size) -> Iterator[tuple[slice, ...]]:
@@ -50,10 +67,6 @@ def _nearest_rows(part: Activation, pool: Activation, rtol: float) -> torch.Tens
     return costs.argmin(dim=1)
 
 
-def _take(whole: Activation, index: tuple[slice, ...] | torch.Tensor) -> Activation:
-    return Activation(whole.value[index], None if whole.gradient is None else whole.gradient[index])
-
-
 def _pools(calls: list[Activation]) -> Iterator[Activation]:
     """The rows of all the calls, joined where their other dims agree."""
     alike: dict[tuple[torch.Size, bool], list[Activation]] = {}
@@ -65,34 +78,79 @@ def _pools(calls: list[Activation]) -> Iterator[Activation]:
         yield Activation(values, torch.cat(gradients) if gradients else None)
 
 
-def counterpart(
-    part: Activation, calls: list[Activation], rtol: float, in_order: bool
-) -> Activation:
-    """The piece of `calls` nearest to `part`, or the first call if none has room for it.
+def _angle(part: Activation, candidate: Activation) -> float:
+    """Between their gradients, whose scales may differ."""
+    if part.gradient is None:
+        return 0.0
+    if candidate.gradient is None:
+        return 2.0
+    return distance(_direction(part.gradient[None]), _direction(candidate.gradient[None]))
 
-    `in_order` says that there is one call, whose rows must keep their order if all are there.
-    """
-    shape = part.value.shape
-    fitting = [
-        call
-        for call in calls
-        if call.value.dim() == len(shape)
-        and call.value.numel()
-        and all(size <= total for size, total in zip(shape[1:], call.value.shape[1:], strict=True))
-    ]
-    candidates = fitting if not shape else []
-    for pool in _pools(fitting) if shape else ():
-        for block in _blocks(shape, pool.value.shape):
-            piece = _take(pool, block)
-            if not (in_order and len(piece.value) == shape[0]):
-                piece = _take(piece, _nearest_rows(part, piece, rtol))
-            candidates.append(piece)
 
-    def cost(candidate: Activation) -> tuple[float, float]:
-        error = max(distance(part.value, candidate.value), rtol * norm(part.value))
-        if part.gradient is None or candidate.gradient is None:
-            return error, 2.0
-        first, second = (g.reshape(1, -1) for g in (part.gradient, candidate.gradient))
-        return error, distance(_direction(first), _direction(second))
+class Aligner:
+    """For one call of each module: it remembers which rows that call was given."""
 
-    return min(candidates, key=cost, default=calls[0])
+    def __init__(self, rtol: float) -> None:
+        self.rtol = rtol
+        # By the two numbers of rows. Equal rows in one output can leave several choices.
+        self._known: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
+
+    def counterpart(
+        self, part: Activation, calls: list[Activation], allowed: float, in_order: bool
+    ) -> Activation:
+        """The piece of `calls` nearest to `part`, or the first call if none has room for it.
+
+        Among values within `allowed`, gradients decide. `in_order` says that there is one call,
+        whose rows must keep their order if all are there.
+        """
+        least, best, rows = (math.inf, math.inf, math.inf), calls[0], {}
+        for candidate, its_rows in self._candidates(part, calls, in_order):
+            error = distance(part.value, candidate.value)
+            cost = max(error, allowed), _angle(part, candidate), error
+            if cost < least:
+                least, best, rows = cost, candidate, its_rows
+            if error <= allowed and cost[1] <= self.rtol:
+                break
+        for counts, chosen in rows.items():
+            wide = part.value.numel() > _NARROW * len(chosen)
+            if wide and least[0] <= allowed and not any(map(chosen.equal, self._known[counts])):
+                self._known[counts].append(chosen)
+        return best
+
+    def _candidates(
+        self, part: Activation, calls: list[Activation], in_order: bool
+    ) -> Iterator[tuple[Activation, dict[tuple[int, int], torch.Tensor]]]:
+        shape = part.value.shape
+        calls = [c for c in calls if c.value.dim() == len(shape) and c.value.numel()]
+        if not shape:
+            yield from ((call, {}) for call in calls)
+            return
+        # The samples need not be on dim 0: torch's attention and recurrent layers use dim 1.
+        cut = [
+            d for d in range(1, len(shape) - 1) if any(c.value.size(d) > shape[d] for c in calls)
+        ]
+        for dim in (0, *cut):
+            ours = part.swap(dim)
+            for piece in _pieces(ours.value.shape, [call.swap(dim) for call in calls]):
+                counts = len(ours.value), len(piece.value)
+                if in_order and counts[0] == counts[1]:
+                    yield piece.swap(dim), {}
+                    continue
+                for rows in self._row_choices(ours, piece):
+                    yield piece.take(rows).swap(dim), {counts: rows}
+
+    def _row_choices(self, part: Activation, pool: Activation) -> Iterator[torch.Tensor]:
+        count, total = len(part.value), len(pool.value)
+        yield from (known := self._known[count, total])
+        for skipped in sorted({0, total % count}) if count <= total else ():
+            runs = torch.arange(total - total % count, device="cpu").view(-1, count) + skipped
+            yield runs[_nearest_rows(part.take(None), pool.take(runs), self.rtol)[0]]
+        if not known or part.value.numel() > _NARROW * count:
+            yield _nearest_rows(part, pool, self.rtol)
+
+
+def _pieces(shape: torch.Size, calls: list[Activation]) -> Iterator[Activation]:
+    """Each block of the calls that has `shape` in the dims after 0."""
+    for pool in _pools(calls):
+        if all(size <= total for size, total in zip(shape[1:], pool.value.shape[1:], strict=True)):
+            yield from map(pool.take, _blocks(shape, pool.value.shape))

@@ -1,6 +1,7 @@
 """Judge one rank's activations, each beside the part of the reference's that it stands for."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from hyper_parallel.testing.numerics import gates
-from hyper_parallel.testing.numerics.alignment import Activation, counterpart
+from hyper_parallel.testing.numerics.alignment import Activation, Aligner
 from hyper_parallel.testing.numerics.diagnosis import diagnose, factor
 from hyper_parallel.testing.numerics.divergence import exchange
 from hyper_parallel.testing.numerics.drift import OutputDrift, output_drift
@@ -33,8 +34,9 @@ class Verdict(NamedTuple):
 
 
 class Match(NamedTuple):
-    """A right output, whose gradient is still to be judged. `run` counts the forward passes."""
+    """An output and its counterpart, at the reference's times. `run` counts the forward passes."""
 
+    time: int
     gradient_time: int
     place: Place
     run: int
@@ -75,9 +77,10 @@ class Comparison:
         )
         self.rtol, self.atol = max(precisions) if rtol is None else rtol, atol
         self.defaults = rtol is None and atol is None
+        self.choices_flip = self.defaults and gates.choices_flip(wanted.modules.values(), self.rtol)
         self.drift = OutputDrift(0.0, {})
         if self.defaults:
-            self.drift = output_drift(wanted.model, held.model, self.rtol)
+            self.drift = output_drift(wanted, held.model, self.rtol)
         # Otherwise a parameter's gradient depends on a reduction that may be yet to come.
         self.one_batch = not any(splits) and all(other == data for other in datas)
         self.group_sizes = [size for size in range(1, len(splits) + 1) if len(splits) % size == 0]
@@ -105,14 +108,10 @@ class Comparison:
         floor = MODULE_FLOOR * rtol * root_mean_square(around) * math.sqrt(expected.numel())
         return (floor if self.atol is None else self.atol) + rtol * norm(expected)
 
-    def _judge_output(
-        self, name: str, actual: torch.Tensor, expected: torch.Tensor, whole: torch.Tensor
-    ) -> str:
+    def _allowed_output(self, name: str, expected: torch.Tensor, whole: torch.Tensor) -> float:
         # Drift moves outputs less than gradients.
         allowed = self._allowed(expected, [whole], self.drift.matrices / 4)
-        allowed += 2 * self.drift.offsets.get(name, 0.0) * math.sqrt(expected.numel())
-        right = distance(actual, expected) <= allowed
-        return "" if right else diagnose(actual, expected, allowed, self.group_sizes)
+        return allowed + 2 * self.drift.offsets.get(name, 0.0) * math.sqrt(expected.numel())
 
     def _judge_gradient(
         self, actual: torch.Tensor, expected: torch.Tensor, around: list[torch.Tensor], turn: float
@@ -124,40 +123,75 @@ class Comparison:
             error = parts.beyond(turn, norm(expected))
         return "" if error <= allowed else diagnose(actual, expected, allowed, self.group_sizes)
 
+    def _matches(self) -> Iterator[Match]:
+        unmatched = []
+        for place in self.places:  # One order on all ranks, since reading a DTensor is collective.
+            calls = [_activation(output) for output in self.wanted.outputs[place]]
+            for index, part in enumerate(map(_activation, self.held.outputs[place])):
+                # A loss over some of the batch has no counterpart.
+                if part.value.numel() and (part.value.dim() or not self.split):
+                    unmatched.append((place, index, part, calls))
+        # The inputs and the widest rows show best which samples a call was given.
+        unmatched.sort(key=lambda found: -math.prod(found[2].value.shape[1:]))
+        aligners: dict[int, Aligner] = defaultdict(lambda: Aligner(self.rtol))
+        batches = [Activation(read(batch), None) for batch in self.wanted.inputs]
+        for index, batch in enumerate(map(read, self.held.inputs) if batches else ()):
+            allowed = self.rtol * norm(batch)
+            aligners[index].counterpart(Activation(batch, None), batches, allowed, False)
+        for place, index, part, calls in unmatched:
+            count = len(self.held.outputs[place])
+            nearest, paired = index * len(calls) // count, count == len(calls)
+            expected = whole = calls[nearest]
+            if not paired or part.value.shape != whole.value.shape:
+                allowed = self._allowed_output(place[0], part.value, whole.value)
+                pool = [whole] if paired else calls
+                expected = aligners[index].counterpart(part, pool, allowed, paired)
+            original, run = self.wanted.outputs[place][nearest], index * self.passes // count
+            yield Match(original.time, original.gradient_time, place, run, part, expected, whole)
+
+    def _output_verdict(self, match: Match) -> Verdict:
+        name, actual, expected = match.place[0], match.part.value, match.expected.value
+        allowed = self._allowed_output(name, expected, match.whole.value)
+        right = distance(actual, expected) <= allowed
+        complaint = "" if right else diagnose(actual, expected, allowed, self.group_sizes)
+        as_wide = actual.shape[-1:] == match.whole.value.shape[-1:]
+        term = norm(actual) if as_wide and self._cut_by_hand(name) else None
+        return Verdict(False, match.time, match.place, "", complaint, term)
+
+    def _rerouted(self, wrong: list[Match]) -> set[tuple[int, Place]]:
+        """The outputs that are wrong only by tokens that rounding sent to another expert."""
+        routers = {name for name, module in self.wanted.modules.items() if gates.routes(module)}
+        excusable = set()
+        for time, _, place, _, (actual, _), (expected, _), (whole, _) in wrong:
+            allowed = self._allowed_output(place[0], expected, whole)
+            if self.choices_flip and gates.error_beside_rerouted(actual, expected) <= allowed:
+                excusable.add((time, place))
+        seen = (time for time, (name, _) in excusable if routers.intersection(with_parents(name)))
+        first = min(exchange(min(seen, default=math.inf)).values())
+        return {found for found in excusable if found[0] >= first}
+
     def verdicts(self) -> Iterator[Verdict]:
-        matches = []
-        for place in self.places:
-            outputs, originals = self.held.outputs[place], self.wanted.outputs[place]
-            calls = [_activation(output) for output in originals]
-            paired = len(outputs) == len(originals)
-            for index, output in enumerate(outputs):
-                part = _activation(output)
-                if not part.value.numel() or (self.split and not part.value.dim()):
-                    continue  # A loss over some of the batch has no counterpart.
-                nearest = index * len(originals) // len(outputs)
-                original, whole = originals[nearest], calls[nearest]
-                complete = part.value.shape == whole.value.shape
-                expected = whole
-                if not (paired and complete):
-                    expected = counterpart(part, [whole] if paired else calls, self.rtol, paired)
-                complaint = self._judge_output(place[0], part.value, expected.value, whole.value)
-                as_wide = part.value.shape[-1:] == whole.value.shape[-1:]
-                term = norm(part.value) if as_wide and self._cut_by_hand(place[0]) else None
-                yield Verdict(False, original.time, place, "", complaint, term)
-                # An output that the whole batch shares gets only this rank's term of its gradient.
-                if not complaint and not (self.split and complete):
-                    run = index * self.passes // len(outputs)
-                    matches.append(Match(original.gradient_time, place, run, part, expected, whole))
+        judged = [(match, self._output_verdict(match)) for match in self._matches()]
+        rerouted = self._rerouted([match for match, verdict in judged if verdict.complaint])
+        yield from (v for _, v in judged if (v.time, v.place) not in rerouted)
+        # An output that the whole batch shares gets only this rank's term of its gradient.
+        matches = [
+            match
+            for match, verdict in judged
+            if not verdict.complaint
+            and not (self.split and match.part.value.shape == match.whole.value.shape)
+        ]
         flipped = max(exchange(max(map(_flipped, matches), default=0.0)).values())
+        flipped = math.inf if self.choices_flip else flipped
         turn = gates.allowed_turn(self.rtol, flipped) if self.defaults else 0.0
-        yield from self._gradient_verdicts(sorted(matches, key=lambda match: match[:3]), turn)
+        yield from self._gradient_verdicts(sorted(matches, key=lambda match: match[1:4]), turn)
         if self.one_batch:
             yield from self._parameter_verdicts(turn)
 
     def _gradient_verdicts(self, matches: list[Match], turn: float) -> Iterator[Verdict]:
         """A mean over part of the batch scales all the gradients of that pass by one factor."""
         scales: dict[int, float] = {}
-        for time, place, run, part, expected, whole in matches:
+        for _, time, place, run, part, expected, whole in matches:
             if part.gradient is None or expected.gradient is None or whole.gradient is None:
                 continue
             if self.split and run not in scales:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from hyper_parallel.testing.numerics.precision import is_narrow
 from hyper_parallel.testing.numerics.tensors import norm
 
 MODULE_FLOOR = 0.1
@@ -27,7 +28,9 @@ class Floors:
 
     def __init__(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._modules = defaultdict(list)
+        self._shapes = {}
         for name, tensor in named:
+            self._shapes[name] = tensor.shape
             self._modules[name.rpartition(".")[0]].append((norm(tensor), tensor.numel()))
         self._in_model = _pooled([size for sizes in self._modules.values() for size in sizes])
 
@@ -35,3 +38,15 @@ class Floors:
         """An element of this tensor has at least the rounding noise of a number of this size."""
         in_module = _pooled(self._modules.get(name.rpartition(".")[0], []))
         return max(MODULE_FLOOR * in_module, MODEL_FLOOR * self._in_model)
+
+    def cancelled(self, name: str, rtol: float) -> float:
+        """A higher floor, for the gradient of a matrix's bias in 16 bits.
+
+        The samples' terms can cancel, as under balanced labels, and their noise stays. The
+        matrix shows how large the terms were. Among few elements, noise can be far above its mean.
+        """
+        weight = self._shapes.get(name.removesuffix("bias") + "weight", ())
+        if not is_narrow(rtol) or len(weight) < 2 or name not in self._shapes:
+            return 0.0
+        in_module = _pooled(self._modules[name.rpartition(".")[0]])
+        return in_module * (1 + 3 / math.sqrt(max(self._shapes[name].numel(), 1)))

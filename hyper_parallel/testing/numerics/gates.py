@@ -1,13 +1,17 @@
-"""Rounding flips a ReLU whose input is next to zero. That turns gradients, and scales none."""
+"""Rounding flips a ReLU whose input is next to zero, and a choice among near-equal values.
+
+That turns gradients, and scales none.
+"""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from hyper_parallel.testing.numerics.precision import is_narrow
-from hyper_parallel.testing.numerics.tensors import norm
+from hyper_parallel.testing.numerics.tensors import difference, norm
 
 # A turn is a share of the gradient's norm. In a small batch, one flip makes a large one.
 _MAX_UNSEEN_TURN = 0.15
@@ -18,6 +22,7 @@ _SPREAD_IN_16_BITS = 1.5
 # Among fewer units a flip is too rare to be the likely cause of a wrong row.
 _FEWEST_UNITS = 64
 _FEWEST_UNITS_IN_16_BITS = 8
+_MOST_REROUTED = 0.25
 
 
 class Error(NamedTuple):
@@ -58,12 +63,35 @@ def allowed_turn(precision: float, flipped: float, drift: float = 0.0) -> float:
     return max(drifted, min(SPREAD * flipped, _MAX_TURN))
 
 
-def has_gate(module: nn.Module) -> bool:
-    """Whether `module` is a ReLU, holds one as a function, or calls one in its `forward`."""
+def _uses(module: nn.Module, *words: str) -> bool:
+    """Whether `module` is named so, holds such a function, or calls one in its `forward`."""
     functions = [value for value in vars(module).values() if callable(value)]
     code = getattr(module.forward, "__code__", None)
     names = [getattr(function, "__name__", "") for function in (type(module), *functions)]
-    return any("relu" in str(name).lower() for name in (*names, *(code.co_names if code else ())))
+    text = " ".join(map(str, (*names, *(code.co_names if code else ())))).lower()
+    return any(word in text for word in words)
+
+
+def has_gate(module: nn.Module) -> bool:
+    return _uses(module, "relu")
+
+
+def routes(module: nn.Module) -> bool:
+    """Whether `module` may choose experts for each token."""
+    return _uses(module, "topk", "argmax")
+
+
+def choices_flip(modules: Iterable[nn.Module], precision: float) -> bool:
+    """In 16 bits, routers and max pooling meet ties all the time."""
+    return is_narrow(precision) and any(routes(m) or _uses(m, "max_pool") for m in modules)
+
+
+def error_beside_rerouted(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The distance without the tokens that differ most, which may have had other experts."""
+    if actual.shape != expected.shape or not actual.dim() or not actual.isfinite().all():
+        return math.inf
+    errors = difference(actual, expected).norm(dim=-1).flatten()
+    return norm(errors.sort().values[: int(len(errors) * (1 - _MOST_REROUTED))])
 
 
 def flipped_in_weight(error: torch.Tensor, expected: torch.Tensor, precision: float) -> float:

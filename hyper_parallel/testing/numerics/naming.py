@@ -56,6 +56,10 @@ def _named_stage(stage: Any, name: str) -> Iterator[tuple[str, nn.Module | torch
         yield from named_parts(stage, join(name, label))
 
 
+def modules_of(model: Any) -> list[nn.Module]:
+    return [part for _, part in named_parts(model) if isinstance(part, nn.Module)]
+
+
 def named_tensors(model: Any) -> Iterator[tuple[str, str, torch.Tensor]]:
     """The role ("value" or "buffer"), name and tensor of each parameter and buffer.
 

@@ -4,19 +4,18 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from hyper_parallel.testing.findings import name_ranks
 from hyper_parallel.testing.intercept import unobserved
-from hyper_parallel.testing.numerics import gates, precision
+from hyper_parallel.testing.numerics import precision
 from hyper_parallel.testing.numerics.divergence import divergence, exchange, listed
 from hyper_parallel.testing.numerics.entries import ROLES, Entry, Key, leaf_optimizers, list_entries
 from hyper_parallel.testing.numerics.explanation import explain
-from hyper_parallel.testing.numerics.naming import named_parts
+from hyper_parallel.testing.numerics.naming import modules_of
 from hyper_parallel.testing.numerics.reference import Reference
 from hyper_parallel.testing.numerics.steps import adopt, history_of
 from hyper_parallel.testing.numerics.tensors import is_dtensor, mesh_ranks
-from hyper_parallel.testing.numerics.tolerance import Tolerance, noise_rtol
+from hyper_parallel.testing.numerics.tolerance import Tolerance
 
 
 class Inventory(NamedTuple):
@@ -58,14 +57,14 @@ def assert_parity(
         inventories = exchange(_inventory(wanted, held, coarsest))
         _check_names(inventories)
         coarsest = max(inventory.precision for inventory in inventories.values())
-        gated = any(map(gates.has_gate, _modules(reference)))
-        standard = Reference(wanted, held, noise_rtol(coarsest, rtol))
+        tolerance = Tolerance(modules_of(reference), wanted, held, coarsest, rtol, atol)
+        standard = tolerance.reference
         # One order on all ranks, since gathering a DTensor is collective.
         entries = sorted(
             (entry for entry in held if _is_comparable(entry, standard, inventories)),
             key=lambda entry: entry.key,
         )
-        faults = exchange(Tolerance(standard, coarsest, gated, rtol, atol).faults(entries))
+        faults = exchange(tolerance.faults(entries))
         if any(faults.values()):
             order = [k for i in inventories.values() for keys in (*i.wanted, i.held) for k in keys]
             raise explain(standard, entries, faults, order)
@@ -78,13 +77,9 @@ def _precision(model: Any, entries: list[Entry]) -> float:
         torch.get_device_module(device).synchronize(device)  # The step hook does not wait.
     first_gradients = [history.gradient for history in map(history_of, values) if history]
     gradients = [entry.tensor for entry in entries if entry.key.role == "gradient"]
-    declared = [precision.policy_rtol(module) for module in _modules(model)]
+    declared = [precision.policy_rtol(module) for module in modules_of(model)]
     declared += [precision.dtype_rtol(value.dtype) for value in values]
     return max([*declared, *map(precision.autocast_rtol, (first_gradients, gradients))])
-
-
-def _modules(model: Any) -> list[nn.Module]:
-    return [part for _, part in named_parts(model) if isinstance(part, nn.Module)]
 
 
 def _inventory(wanted: list[Entry], held: list[Entry], coarsest: float) -> Inventory:

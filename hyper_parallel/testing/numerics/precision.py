@@ -54,13 +54,18 @@ def autocast_rtol(gradients: Sequence[torch.Tensor | None]) -> float:
     samples = [_sample(matrix) for matrix in matrices]
     # Hand-made values are short too, but unlike rounded ones they lie on one coarse grid.
     samples = [s for s in samples if len(s) >= 8 and (s * 64).frac().any()]
-    for dtype in (torch.bfloat16, torch.float16):
-        fitting = [len(s) for s in samples if torch.equal(s.to(dtype).float(), s)]
-        # A few sums of bfloat16 values may fit float16 by chance.
-        if fitting and (dtype == torch.bfloat16 or max(fitting) == _SAMPLED_VALUES):
-            return RTOL[dtype]
+    if any(_fits(s, torch.bfloat16) for s in samples):
+        return RTOL[torch.bfloat16]
+    halves = [s for s in samples if len(s) == _SAMPLED_VALUES and _fits(s, torch.float16)]
+    # Sums of bfloat16 values may fit float16 too, but seldom need its last bit.
+    if halves and (torch.cat(halves).half().view(torch.int16) & 1).double().mean() > 0.28:
+        return RTOL[torch.float16]
     spread = samples[:: math.ceil(len(samples) / _SAMPLED_MATRICES) or 1]
     return RTOL[torch.bfloat16] if any(map(_is_short_at_some_scale, spread)) else 0.0
+
+
+def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    return torch.equal(values.to(dtype).float(), values)
 
 
 def _sample(gradient: torch.Tensor) -> torch.Tensor:

@@ -59,6 +59,7 @@ class Recording(contextlib.ExitStack):
         super().__init__()
         self.model = model
         self.outputs: dict[Place, list[Output]] = defaultdict(list)
+        self.inputs: list[torch.Tensor] = []  # The whole model's first argument, in each call.
         self.modules: dict[str, nn.Module] = {}
         self._clock = itertools.count(1)
         for name, module in named_parts(model):
@@ -82,12 +83,15 @@ class Recording(contextlib.ExitStack):
             self.callback(self.modules[name].register_forward_hook(hook).remove)
 
     @_torch.hidden_from_dynamo
-    def _record(self, name: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
+    def _record(self, name: str, _module: nn.Module, inputs: Any, result: Any) -> None:
         if torch.compiler.is_compiling():
             return
         recomputing = _torch.current_backward_id() != -1
         if recomputing or _inferring_shapes():
             return
+        if not name and inputs and type(inputs[0]) is torch.Tensor and inputs[0].numel():
+            with unobserved():
+                self.inputs.append(inputs[0].detach().clone())
         for path, tensor in _tensors(result):
             with unobserved():
                 output = Output(tensor.detach().clone(), next(self._clock))

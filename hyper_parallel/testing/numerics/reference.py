@@ -29,8 +29,9 @@ def _histories(entries: list[Entry], with_copies: bool) -> dict[str, History]:
 
 
 class Reference:
-    def __init__(self, wanted: list[Entry], held: list[Entry], rtol: float) -> None:
-        """`rtol` is the noise in its gradients."""
+    def __init__(self, wanted: list[Entry], held: list[Entry], rtol: float, turn: float) -> None:
+        """`rtol` is the noise in its gradients, which flipped choices may also `turn`."""
+        self._rtol = rtol
         self._tensors = {key: gathered(tensor) for key, tensor, _ in wanted if tensor is not None}
         kins: dict[tuple[str, str], dict[str, torch.Tensor]] = defaultdict(dict)
         for key, tensor in self._tensors.items():
@@ -39,7 +40,8 @@ class Reference:
         self._floors = {kin: Floors(named.items()) for kin, named in kins.items()}
         # A reference that was trained elsewhere is taken to have made the model's steps.
         histories = _histories(wanted, True) or _histories(held, False)
-        self.updates = find_updates(kins["value", ""], kins["gradient", ""], histories, rtol)
+        values, gradients = kins["value", ""], kins["gradient", ""]
+        self.updates = find_updates(values, gradients, histories, max(rtol, turn))
 
     def __contains__(self, key: Key) -> bool:
         return key in self._tensors
@@ -63,6 +65,10 @@ class Reference:
             return floor
         # An average has its gradient's noise, also where Muon has the rest of the module.
         return max(floor, self._averaged_share * self.floor(Key(key.name, "gradient")))
+
+    def cancelled(self, key: Key) -> float:
+        floors = self._floors.get(_kin(key)) if key.role in ("gradient", "state") else None
+        return floors.cancelled(key.name, self._rtol) if floors else 0.0
 
     @functools.cached_property
     def _averaged_share(self) -> float:

@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from hyper_parallel.testing.numerics import gates, patterns
 from hyper_parallel.testing.numerics.divergence import exchange
@@ -72,15 +72,25 @@ def _flipped(measures: list[Measure]) -> float:
     return max(turns)
 
 
-@dataclass
 class Tolerance:
-    """`precision` is the default `rtol` of the coarsest dtype in use. `gated` models have ReLUs."""
+    """`precision` is the default `rtol` of the coarsest dtype in use. `modules` may have gates."""
 
-    reference: Reference
-    precision: float
-    gated: bool
-    rtol: float | None
-    atol: float | None
+    def __init__(
+        self,
+        modules: list[nn.Module],
+        wanted: list[Entry],
+        held: list[Entry],
+        precision: float,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> None:
+        self.precision, self.rtol, self.atol = precision, rtol, atol
+        # A stricter `rtol` narrows the default `atol`. A laxer one does not widen it.
+        self.noise = precision if rtol is None else min(rtol, precision)
+        self.choices_flip = rtol is None and gates.choices_flip(modules, precision)
+        self.gated = self.choices_flip or any(map(gates.has_gate, modules))
+        turn = gates.allowed_turn(precision, math.inf) if self.choices_flip else 0.0
+        self.reference = Reference(wanted, held, self.noise, turn)
 
     def faults(self, entries: list[Entry]) -> dict[Key, Fault]:
         """The wrong ones of this rank's tensors. Every rank calls this."""
@@ -90,7 +100,7 @@ class Tolerance:
         for measure in everyones:
             fingerprints[measure.key, measure.size].add(measure.fingerprint)
         drift = Drift(_drift(everyones, "adam"), _drift(everyones, "muon"))
-        flipped = _flipped(everyones)
+        flipped = math.inf if self.choices_flip else _flipped(everyones)
         faults = {}
         for measure in measures:
             allowed, error = measure.allowed, measure.error
@@ -123,7 +133,8 @@ class Tolerance:
         default = self._default_rtol(entry)
         rtol = default if self.rtol is None else self.rtol
         floor = self.reference.floor(key) * math.sqrt(expected.numel())
-        allowed = min(rtol, default) * floor if self.atol is None else self.atol
+        least = max(floor, self.reference.cancelled(key) * math.sqrt(expected.numel()))
+        allowed = min(rtol, default) * least if self.atol is None else self.atol
         allowed += rtol * size if size else 0.0  # `rtol` may be infinite.
         fingerprint = norm(actual), float(actual.nan_to_num().sum())
         update = self.reference.updates.get(key.name) if key.role == "value" else None
@@ -180,16 +191,10 @@ class Tolerance:
 
     def _magnified(self, measure: Measure, count: float, drift: Drift, flipped: float) -> float:
         """What optimizers add to the tolerance of a tensor of `count` elements."""
-        noise = noise_rtol(self.precision, self.rtol)
         if measure.key.role == "value":
             update = self.reference.updates.get(measure.key.name)
-            return update.noise(noise, drift.muon, flipped) if update else 0.0
+            return update.noise(self.noise, drift.muon, flipped) if update else 0.0
         share = drift_rtol(max(drift))
         if self._follows_signs(measure.key):
-            share += sign_noise(noise, count) / math.sqrt(count)
+            share += sign_noise(self.noise, count) / math.sqrt(count)
         return share * (measure.size + measure.floor)
-
-
-def noise_rtol(precision: float, rtol: float | None) -> float:
-    """A stricter `rtol` narrows the default `atol`. A laxer one does not widen it."""
-    return precision if rtol is None else min(rtol, precision)

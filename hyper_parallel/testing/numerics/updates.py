@@ -170,13 +170,17 @@ def find_updates(
             reaches[travel.total] = max(reaches[travel.total], moved)
     first = Floors((name, h.gradient) for name, h in histories.items() if h.gradient is not None)
     present = Floors(gradients.items() if histories else ())
+
+    def threshold(floors: Floors, name: str) -> float:
+        return rtol * max(10 * floors[name], floors.cancelled(name, rtol))
+
     return {
         name: Update(
             values[name],
             gradients.get(name),
             history,
             reaches.get(history.travel.total, history.travel.total),
-            (10 * rtol * first[name], 10 * rtol * present[name]),
+            (threshold(first, name), threshold(present, name)),
         )
         for name, history in histories.items()
     }

@@ -225,3 +225,87 @@ def test_torch_pipeline(world):
     model[2].bias.data += 1
     with diverges("2: on rank 1, the output differs"):
         run()
+
+
+@pytest.mark.parametrize("rows", [slice(0, 64), slice(1, None, 2)], ids=["chunk", "strided"])
+def test_rows_of_one_number_are_told_apart(rows):
+    reference = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()).bfloat16()
+    model, batch = copy.deepcopy(reference), torch.randn(128, 3).bfloat16()
+    labels = torch.randn(128, 1)
+
+    def run():
+        with compare_activations(reference, model):
+            (reference(batch) - labels).square().mean().backward()
+            (model(batch[rows]) - labels[rows]).square().mean().backward()
+
+    run()
+    model[0].weight.data *= 0.5  # Each output is still near some other row's.
+    with diverges("0: on rank 0, the output"):
+        run()
+
+
+def test_equal_first_inputs_do_not_decide_the_rows():
+    class Score(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.items, self.head = nn.Embedding(32, 6), nn.Linear(6, 1)
+
+        def forward(self, user, item):
+            return self.head(self.items(item) * user)
+
+    reference, users, items = Score(), torch.ones(32, 6), torch.randperm(32)
+    model = copy.deepcopy(reference)
+    with compare_activations(reference, model):
+        reference(users, items), model(users[1::2], items[1::2])
+    model.head.bias.data += 0.01
+    with diverges("head: on rank 0, the output"), compare_activations(reference, model):
+        reference(users, items), model(users[1::2], items[1::2])
+
+
+def test_samples_may_be_on_another_dim():
+    reference, batch = nn.LSTM(3, 4, num_layers=2), torch.randn(5, 6, 3)
+    model = copy.deepcopy(reference)
+
+    def run():
+        with compare_activations(reference, model):
+            reference(batch), model(batch[:, [4, 0, 3]])
+
+    run()
+    model.bias_hh_l1.data += 0.1
+    with diverges("the model: on rank 0, the output"):
+        run()
+
+
+@pytest.mark.parametrize("given", [torch.tensor(2.0), torch.eye(3).to_sparse()], ids=["0-d", "coo"])
+def test_any_tensor_may_be_the_input(given):
+    class Scale(nn.Linear):
+        def forward(self, x):
+            return x.to_dense() * self.weight
+
+    reference = Scale(3, 3)
+    model = copy.deepcopy(reference)
+    with compare_activations(reference, model):
+        reference(given), model(given)
+    model.weight.data *= 2
+    with diverges("the model: .* is 2.00 times"), compare_activations(reference, model):
+        reference(given), model(given)
+
+
+def test_a_noisy_bias_also_moves_the_outputs_of_modules_without_parameters():
+    class Centred(nn.Sequential):
+        """The mean is taken away, so the bias's true gradient is zero."""
+
+        def forward(self, x):
+            x = super().forward(x)
+            return x - x.mean(1, keepdim=True)
+
+    reference = Centred(nn.Sequential(nn.Linear(8, 8)), nn.Flatten(2))
+    model, batches = copy.deepcopy(reference), torch.randn(2, 8, 5, 8)
+    batches[1] *= 100  # So that the noise is above Adam's eps.
+    train(reference, optimizers_for(reference, "adam"), batches[1:])
+    train(model, optimizers_for(model, "adam"), batches[1:], microbatches=4)
+    assert not torch.allclose(reference[0][0].bias, model[0][0].bias, rtol=0, atol=2e-4)
+    run_both(reference, model, batches[0])
+    model[1].register_forward_hook(lambda _module, _args, output: output + 0.05)
+    with diverges("1: on rank 0, the output"):
+        run_both(reference, model, batches[0])

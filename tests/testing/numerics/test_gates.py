@@ -80,3 +80,49 @@ def test_one_wrong_element_may_be_a_flip_only_where_it_is_a_row(shape, is_fault)
     actual = expected.clone()
     actual.view(-1)[5] += 1
     assert (element_limit(actual, expected, allowed=0.1) < 1) == is_fault
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(16, 4)
+        self.experts = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
+
+    def forward(self, x):
+        chosen = nn.functional.one_hot(self.router(x).argmax(-1), 4)
+        return sum(chosen[:, [index]] * expert(x) for index, expert in enumerate(self.experts))
+
+
+def rerouting_twins(dtype):
+    """Two models whose routers differ by a rounding error, which sends one token elsewhere."""
+    reference = nn.Sequential(Experts(), nn.Linear(16, 4)).to(dtype)
+    batch = torch.randn(128, 16, dtype=dtype)
+    batch[0] = 0
+    reference[0].router.bias.data = torch.tensor([0.25, 0.25, 0, 0], dtype=dtype)
+    model = copy.deepcopy(reference)
+    model[0].router.bias.data[1] *= 1 + torch.finfo(dtype).eps
+    for net in (reference, model):
+        net[0].experts[1].bias.data += 2
+    return reference, model, batch
+
+
+def test_in_16_bits_a_token_may_go_to_another_expert():
+    reference, model, batch = rerouting_twins(torch.bfloat16)
+    with diverges("0: on rank 0, the output"), compare_activations(reference, model, rtol=0.05):
+        reference(batch), model(batch)
+    with compare_activations(reference, model):
+        backward(reference, batch)
+        backward(model, batch)
+    assert_parity(reference, model)
+    model[0].experts[2].weight.grad *= 1.25
+    with diverges(r"0\.experts\.2\.weight.*1\.2\d times"):
+        assert_parity(reference, model)
+    model[1].weight.data *= 1.25
+    with diverges("1: on rank 0, the output"), compare_activations(reference, model):
+        reference(batch), model(batch)
+
+
+def test_in_float32_another_expert_is_a_divergence():
+    reference, model, batch = rerouting_twins(torch.float32)
+    with diverges("0: on rank 0, the output"), compare_activations(reference, model):
+        reference(batch), model(batch)

@@ -219,3 +219,26 @@ def test_float16_autocast_is_judged_as_float16():
     model[0].v.weight.grad *= 1.03
     with diverges(r"0\.v\.weight"):
         assert_parity(reference, model)
+
+
+def test_balanced_labels_leave_only_noise_in_the_last_bias():
+    reference = nn.Linear(32, 1).bfloat16()
+    model, batch = copy.deepcopy(reference), torch.randn(64, 32).bfloat16()
+    terms = torch.cat([half := torch.rand(32, 1) + 0.5, -half[torch.randperm(32)]]).bfloat16()
+    reference(batch).backward(terms)
+    model(batch).backward(terms + 2**-7)  # As one more rounding of the outputs would leave.
+    assert reference.bias.grad == 0 and model.bias.grad > 0.4
+    assert_parity(reference, model)
+    model.bias.grad += model.weight.grad.std()
+    with diverges("bias"):
+        assert_parity(reference, model)
+
+
+def test_sums_of_bfloat16_gradients_are_not_taken_for_float16():
+    reference, model = (nn.Parameter(torch.ones(8, 8)) for _ in range(2))
+    model.grad = torch.randn(2, 8, 8).bfloat16().float().sum(0).half().float()
+    reference.grad = model.grad + 0.14 * torch.randn(8, 8)
+    assert_parity(reference, model)
+    model.grad *= 1.25
+    with diverges("tensor"):
+        assert_parity(reference, model)
