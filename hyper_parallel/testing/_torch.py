@@ -15,6 +15,8 @@ from torch.jit._builtins import _find_builtin, _register_builtin
 from torch.optim.optimizer import _get_value
 from torch.utils import _device, _python_dispatch
 
+from hyper_parallel.testing.source import RUN_BACKWARD
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
@@ -82,7 +84,7 @@ def wrap_module_call(module: Any, wrap: Callable[..., Any], *first: Any) -> Call
 def inside_backward_call() -> bool:
     """Whether this very thread called `backward`, and is not only a worker of the engine."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+    while frame is not None and frame.f_code.co_name != RUN_BACKWARD:
         frame = frame.f_back
     return frame is not None
 
@@ -170,7 +172,7 @@ def result_count(packet: Any) -> int:
 
 def inside_blocking_p2p() -> bool:
     """Whether `dist.send` or `dist.recv` made this call: the operator does not say."""
-    frame: Any = sys._getframe(3)
+    frame: Any = sys._getframe(2)
     while frame is not None and frame.f_globals is not c10d.__dict__:
         frame = frame.f_back
     while frame is not None and frame.f_globals is c10d.__dict__:

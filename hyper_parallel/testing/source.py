@@ -7,6 +7,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from types import FrameType
 from typing import NamedTuple
@@ -28,6 +29,8 @@ class Site(NamedTuple):
 
 
 UNKNOWN_SITE = Site("<unknown>", 0, "<unknown>")
+# The function of torch in which a caller of `backward` waits.
+RUN_BACKWARD = "_engine_run_backward"
 
 
 def _home(name: str) -> str:
@@ -54,14 +57,25 @@ def is_user_file(path: str) -> bool:
 
 
 def user_site() -> Site:
-    """The innermost user frame of this thread."""
-    frame: FrameType | None = sys._getframe(1)
+    """The innermost user frame of this thread, or else of the one that it runs a backward for."""
+    return _site_from(sys._getframe(1)) or _site_of_backward() or UNKNOWN_SITE
+
+
+def _site_from(frame: FrameType | None) -> Site | None:
     while frame is not None:
         file = frame.f_code.co_filename
         if file not in _library_files and is_user_file(file):
             return tuple.__new__(Site, (file, frame.f_lineno, frame.f_code.co_name))
         frame = frame.f_back
-    return UNKNOWN_SITE
+    return None
+
+
+def _site_of_backward() -> Site | None:
+    """On an accelerator, autograd has a thread of its own, while the caller waits."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # A cycle would keep every caller's tensors until a GC.
+    waiting = (frame for frame in frames.values() if frame.f_code.co_name == RUN_BACKWARD)
+    return next(filter(None, map(_site_from, waiting)), None)
 
 
 @functools.lru_cache(maxsize=8)

@@ -62,6 +62,8 @@ class Sanitizer(Observer):
             listener = functools.partial(self._host_reads, name)
             patches.append((torch.Tensor, name, Announced(getattr(torch.Tensor, name), listener)))
         apply_patches(self.cleanup, patches)
+        # An accelerator's backward would leave this thread, the only one that is watched.
+        self.cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
         return self
 
     def __exit__(self, *exception: Any) -> None:
@@ -130,7 +132,8 @@ class Sanitizer(Observer):
             if origin:
                 stream.wait(origin.moment())
 
-        caller = sys._getframe(2)
+        caller = sys._getframe(1)
+        caller = caller.f_back or caller  # Autograd's own threads have no frame further out.
         if caller.f_code.co_name == "__call__":  # An operator's own, in `torch.ops`.
             caller = caller.f_back or caller
         stream.now += 1

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Container
 from types import FrameType
 
+from hyper_parallel.testing.source import RUN_BACKWARD
+
 # Where a thread rests until another wakes it, as (module, function).
 _RESTING = {
     ("threading", "wait"),
@@ -15,7 +17,7 @@ _RESTING = {
     ("selectors", "select"),
     ("multiprocessing.connection", "_recv"),
     ("multiprocessing.pool", "worker"),
-    ("torch.autograd.graph", "_engine_run_backward"),
+    ("torch.autograd.graph", RUN_BACKWARD),
 }
 _RESTED_SECONDS = 0.05
 # A daemon that wakes by itself is nearly always a monitor, which will never communicate.
