@@ -247,6 +247,17 @@ def test_a_callback_chained_on_a_side_stream(world, x):
     assert future.wait()[0] == 12
 
 
+@nccl_only
+def test_booleans_received_into_a_transposed_buffer(world):
+    mask = torch.arange(6, device=world.device).view(2, 3) % 4 == 0
+    if world.rank == 0:
+        dist.send(mask.t(), 1)
+    elif world.rank == 1:
+        received = torch.zeros_like(mask).t()
+        dist.irecv(received, 0).wait()
+        assert received.equal(mask.t())
+
+
 def test_a_collective_on_a_side_stream(world, x):
     gpu = torch.get_device_module(world.device)
     side = gpu.Stream()

@@ -27,6 +27,11 @@ def _in_place(tensor: Tensor) -> memoryview | None:
     return _MEMORY[start : start + tensor.nbytes]
 
 
+def _raw(tensor: Tensor) -> Tensor:
+    """A copy of booleans would turn every other byte than 0 into 1."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+
+
 def _scratch(like: Tensor) -> tuple[bytearray, Tensor]:
     memory = bytearray(like.numel() * like.element_size())
     return memory, torch.frombuffer(memory, dtype=like.dtype).view(like.shape)
@@ -41,7 +46,7 @@ def read(tensor: Tensor) -> memoryview:
         return memoryview(b"")
     with _torch.no_dispatch(), torch.no_grad():
         memory, copy = _scratch(tensor)
-        copy.copy_(tensor.to_dense())
+        _raw(copy).copy_(_raw(tensor.to_dense()))
     return memoryview(memory)
 
 
@@ -57,7 +62,7 @@ def overwrite(tensor: Tensor, fill: Callable[[memoryview], None]) -> None:
             if tensor.is_sparse:
                 tensor.copy_(values.to_sparse(tensor.sparse_dim()))
             else:
-                tensor.data.copy_(values)
+                _raw(tensor.data).copy_(_raw(values))
 
 
 def join_into(target: memoryview, chunks: Sequence[bytes | memoryview]) -> None:
