@@ -116,11 +116,12 @@ def check_sharding(
     choices = [_placements_for(whole, len(grid.sizes)) for whole in wholes]
     total = math.prod(map(len, choices))
     generator, flag = torch.Generator().manual_seed(0), grid.layout((MAX,) * len(grid.sizes), ())
+    accelerators = list({whole.device for whole in wholes if not whole.is_cpu})
 
     def run(tensors: Sequence[Tensor]) -> list:
         remaining = iter(tensors)
         call_args, call_kwargs = map_tensors(lambda _: next(remaining), args, kwargs)
-        with torch.random.fork_rng([], device_type="cpu"):
+        with torch.random.fork_rng(accelerators, device_type=device_mesh.device_type):
             values = tree_flatten([function(*call_args, **call_kwargs), tensors])[0]
         return [value for value in values if value is not None]
 

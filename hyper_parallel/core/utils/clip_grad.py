@@ -62,7 +62,8 @@ def clip_grad_norm_(
         parameters = [parameters]
     params = list({id(param): param for param in map(gradient_holder, parameters)}.values())
     counted = [p for p in params if pp_group is None or not getattr(p, "is_tied_copy", False)]
-    total = _StageNorm(counted, order, foreach is not False).reduce()
+    device = local_of(params[0]).device if params else _torch.group_device(pp_group)
+    total = _StageNorm(counted, order, foreach is not False, device).reduce()
     if pp_group is not None and pp_group.size() > 1:
         total = _join_stages(total, order, pp_group)
     if error_if_nonfinite and not total.isfinite():
@@ -82,13 +83,15 @@ def clip_grad_norm_(
 class _StageNorm:
     """The norm of one pipeline stage's gradients."""
 
-    def __init__(self, params: list[Tensor], order: float, foreach: bool) -> None:
+    def __init__(
+        self, params: list[Tensor], order: float, foreach: bool, device: torch.device
+    ) -> None:
         self.order = order
         self.foreach = foreach
         self.groups: dict[Ranks, dist.ProcessGroup] = {}
         self.terms: list[_Term] = []
         self.shards: dict[_Class, list[Tensor]] = {}
-        self.device = local_of(params[0]).device if params else torch.device("cpu")
+        self.device = device
         is_double = any(param.dtype in (torch.float64, torch.complex128) for param in params)
         self.dtype = torch.float64 if is_double else torch.float32
         self._described: dict[tuple, tuple[frozenset[Ranks], set[Ranks], int]] = {}

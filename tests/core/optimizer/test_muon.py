@@ -117,7 +117,7 @@ def test_each_matrix_is_orthogonalised_once_and_ranks_share_them(world, monkeypa
 
 @pytest.mark.ranks(2)
 def test_the_matrices_are_in_memory_twice_at_most(world):
-    params = sharded_params(world.mesh(dp=-1), [[Shard(0)]], [(8, 16)] * 16)
+    params = sharded_params(world.mesh(dp=-1), [[Shard(0)]], [(32, 64)] * 16)
     optimizer = Muon(params, ns_steps=1)
     train(optimizer, steps=[0])
     with world.memory() as memory:

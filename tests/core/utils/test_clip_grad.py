@@ -45,7 +45,8 @@ def check(wholes, params, order, others=(), **options):
     with CommMode() as comm:
         norm = clip_grad_norm_(iter(params), 0.05, order, **options)
     assert type(norm) is torch.Tensor
-    assert_close(norm, expected, rtol=1e-5, atol=1e-5)
+    # With no parameters, only a real backend can tell the device.
+    assert_close(norm, expected, rtol=1e-5, atol=1e-5, check_device=bool(params))
     for whole, param in zip(wholes, params, strict=True):
         grad = param.grad.full_tensor() if isinstance(param, DTensor) else param.grad
         assert_close(grad, whole.grad)
