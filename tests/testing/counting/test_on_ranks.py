@@ -1,5 +1,7 @@
 """What parallel wrappers communicate, on real ranks."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,3 +75,34 @@ def test_a_model_sharded_inside_the_mode(world):
             fully_shard(module, mesh=mesh)
         model(torch.ones(3, 4, device=world.device)).sum().backward()
     assert [record.module for record in comm.where(kind="reduce_scatter").records] == ["1", "0"]
+
+
+class Reenter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, then):
+        ctx.then = then
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.then()
+        return gradient, None
+
+
+def backward_on_autograds_thread(loss, depth=61):
+    """As on an accelerator. On a CPU, autograd takes a new thread for a backward nested so deep."""
+    if depth:
+        inner = functools.partial(backward_on_autograds_thread, loss, depth - 1)
+        loss = Reenter.apply(torch.ones((), requires_grad=True), inner)
+    loss.backward()
+
+
+@pytest.mark.ranks(2, isolate=True, sanitize=True)
+def test_a_call_on_autograds_thread_is_traced_to_the_backward_call(world):
+    weight = torch.zeros(2, device=world.device, requires_grad=True)
+    weight.register_hook(dist.all_reduce)
+    with CommMode() as comm:
+        backward_on_autograds_thread(weight.exp().sum())
+    assert [record.site.function for record in comm.records] == ["backward_on_autograds_thread"]
+    assert weight.grad.tolist() == [2, 2]

@@ -1,6 +1,5 @@
 """The edges of the default checks. The common cases are in `examples/bugs`."""
 
-import functools
 import threading
 import time
 
@@ -222,36 +221,3 @@ def test_a_missing_wait_on_a_future(world):
     total = torch.ones(1)
     dist.all_reduce(total, async_op=True).get_future()
     assert total.item() == 2
-
-
-class Reenter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, then):
-        ctx.then = then
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        with torch.enable_grad():
-            ctx.then()
-        return gradient, None
-
-
-def backward_on_autograds_thread(loss, depth=61):
-    """As on an accelerator. On a CPU, autograd takes a new thread for a backward nested so deep."""
-    if depth:
-        inner = functools.partial(backward_on_autograds_thread, loss, depth - 1)
-        loss = Reenter.apply(torch.ones((), requires_grad=True), inner)
-    loss.backward()
-
-
-@pytest.mark.parametrize("sanitize", [False, True])
-def test_a_call_on_autograds_thread_is_traced_to_the_backward_call(sanitize):
-    def program(world):
-        weight = torch.ones(2 + world.rank, requires_grad=True)
-        weight.register_hook(dist.all_reduce)
-        backward_on_autograds_thread(weight.exp().sum())
-
-    failure = failure_of(program, sanitize=sanitize)
-    assert failure.kind == "mismatch"
-    assert "in backward_on_autograds_thread" in str(failure)
