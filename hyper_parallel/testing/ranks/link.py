@@ -36,7 +36,8 @@ class Link:
 
     def queue(self, *message: Any) -> None:
         """Send this with the next message, and save waking the controller for it."""
-        self._queued.append(message)
+        with self._sending:
+            self._queued.append(message)
 
     def tell(self, *message: Any) -> None:
         self._send(message)

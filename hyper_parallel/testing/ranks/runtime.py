@@ -110,7 +110,8 @@ class Rank:
         result = None
         with contextlib.suppress(Stranded), contextlib.ExitStack() as watchers:
             if options.report or self._fake is None:
-                watchers.enter_context(intercept.observing(Tracer(link, bool(options.report))))
+                tracer = Tracer(link, bool(options.report), self._fake is not None)
+                watchers.enter_context(intercept.observing(tracer))
             if sanitizer is not None:
                 watchers.enter_context(sanitizer)
             try:

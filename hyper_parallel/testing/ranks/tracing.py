@@ -9,8 +9,10 @@ from hyper_parallel.testing.report import TracedCall
 
 
 class Tracer:
-    def __init__(self, link: Link, with_ends: bool) -> None:
+    def __init__(self, link: Link, with_ends: bool, on_fake: bool) -> None:
         self._link = link
+        # On the fake backend the call itself is the next message.
+        self._announce = link.queue if on_fake else link.tell
         self._with_ends = with_ends
         self._indices = itertools.count()
 
@@ -23,6 +25,6 @@ class Tracer:
         name = None if dtype is None else str(dtype).removeprefix("torch.")
         now = time.monotonic()
         traced = TracedCall(call.kind, ranks, call.nbytes, name, peer, root, call.site, now, None)
-        self._link.tell("called", index, traced)
+        self._announce("called", index, traced)
         if self._with_ends:
             call.on_done = lambda: self._link.tell("returned", index, time.monotonic())
