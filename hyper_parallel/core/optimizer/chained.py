@@ -39,7 +39,7 @@ class _JoinedState(Mapping[Tensor, Any]):
         raise KeyError("no optimizer of the chain has this parameter")
 
     def get(self, param: Tensor, default: Any = None) -> Any:
-        return self[param] if param in self else default  # noqa: SIM401
+        return self[param] if param in self else default
 
     def __iter__(self) -> Iterator[Tensor]:
         return (param for leaf in self._optimizers for param in leaf.state)

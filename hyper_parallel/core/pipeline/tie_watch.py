@@ -113,7 +113,7 @@ def _on_module(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
 
     # A replacement unties the old layer, unless it only wraps it or prunes it away.
     children = own_modules(parent)  # TorchScript's has no `get`
-    old = children[name] if name in children else None  # noqa: SIM401
+    old = children[name] if name in children else None
     if old is not None and id(old) not in below and _has_weights(below):
         vars(old).pop(REPEATS, None)
         _note_repeats(old, edge)
